@@ -1,0 +1,2491 @@
+"""What two or more stages of jaxchat need. Each section uses only those above it.
+
+    1. Command line     errors, notices and the flags that stages share
+    2. Devices          the mesh, the hosts, and moving arrays to and from them
+    3. Tokenizer        byte-level BPE, the chat format and the calculator
+    4. Files            one reader of records, and downloads
+    5. Tasks            conversations from files, public data sets and generators
+    6. Rows             token files, packing and batches
+    7. Model            parameters and the forward pass
+    8. Optimizer        Muon, joined with AdamW
+    9. Checkpoints      saving and loading
+   10. Training         the compiled step, validation, and the bookkeeping of a run
+   11. Generation       sampling with a key/value cache
+
+Axes: B rows, T positions, S cached positions, D width, H query heads, K key/value heads, G = H / K,
+C channels of a head, V vocabulary. Matrices are (out, in).
+"""
+
+import argparse
+import ast
+import base64
+import bisect
+import contextlib
+import csv
+import fcntl
+import functools
+import gzip
+import hashlib
+import io
+import itertools
+import json
+import math
+import operator
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, fields
+from decimal import Decimal
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn, TypeVar
+from urllib.parse import urlsplit
+
+import jax
+import jax.numpy as jnp
+import msgpack
+import numpy as np
+import optax
+import pyarrow as pa
+import pyarrow.parquet as pq
+import requests
+import tiktoken
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from tqdm import tqdm
+
+Params = dict[str, Any]  # a pytree, laid out by `param_specs`
+Message = dict[str, Any]  # {"role": ..., "content": a string, or a list of {"type": ..., "text": ...}}
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+# ======================================================================================================================
+# 1. Command line
+# ======================================================================================================================
+
+
+class UserError(Exception):
+    """Something the user can put right. Its message names the cause and the cure."""
+
+
+def is_first_host() -> bool:
+    # Asking for the process index starts a backend, which tok.py must not do.
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def log(message: str) -> None:
+    """Print a notice, once however many hosts there are. Standard output is kept for results."""
+    if is_first_host():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
+    """A progress bar that shows only on a terminal."""
+    return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """Run a stage, turning the failures that are not bugs into one line and an exit status."""
+    status = 1
+    try:
+        return main()
+    except KeyboardInterrupt:
+        message, status = "interrupted", 130
+    except (UserError, OSError) as error:
+        message = f"error: {error}"
+    except Exception as error:
+        message = traceback.format_exc()
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            message = f"error: out of memory; lower --device-batch-size\n{str(error).partition(os.linesep)[0][:300]}"
+    print(message, file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized():
+        os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
+    sys.exit(status)
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line, and whose help shows the defaults."""
+
+    def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
+        shown = "" if default is None else " (default: %(default)s)"
+        self.add_argument(name, type=kind, default=default, help=help + shown, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    """The type of a flag that takes a finite number, no lower than `least`."""
+
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= (value := kind(text)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"expected {'an integer' if kind is int else 'a number'} >= {least}: {text!r}")
+
+    return parse
+
+
+def add_device_flags(parser: Parser) -> None:
+    env = os.environ.get
+    parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    parser.flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
+    parser.flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
+    parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
+
+
+def training_parser(description: str | None, *, eval_every: int, needs_parent: bool = True) -> Parser:
+    """The flags of every stage that trains."""
+    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", required=needs_parent)
+    parser.flag("--out", Path, None, "the folder to write, or to resume in", required=needs_parent)
+    parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
+    parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
+    for group in ("embedding", "unembedding", "matrix", "scalar"):
+        parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
+    parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
+    parser.flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
+    parser.flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
+    parser.flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
+    parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
+    add_device_flags(parser)
+    return parser
+
+
+# ======================================================================================================================
+# 2. Devices
+# ======================================================================================================================
+
+_AXIS = "data"  # the mesh's one axis: it splits the rows of a batch, the master weights and the optimizer's state
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Where and how to compute."""
+
+    mesh: Mesh
+    dtype: str  # of activations, and of the weights' working copy
+    attention: str  # "splash", "cudnn" or "blocked"
+
+    @property
+    def count(self) -> int:
+        return self.mesh.size
+
+    @property
+    def kind(self) -> str:
+        return self.mesh.devices.flat[0].device_kind
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    def sharding(self, *spec: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, P(*spec))
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.kind}, {self.dtype}, {self.attention} attention"
+
+
+def start_jax(args: argparse.Namespace | None = None) -> None:
+    """Turn on the compilation cache and join the other hosts, if any. Call it before touching a device."""
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxchat" / "compiled"
+        with contextlib.suppress(OSError):  # with a read-only home, compile every time
+            cache.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+    if args is None or jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, which `Run` needs
+    given = (args.coordinator, args.num_hosts, args.host_id)
+    in_cluster = "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    if args.coordinator == "auto" or (in_cluster and given == (None, None, None)):
+        jax.distributed.initialize()
+    elif given != (None, None, None):
+        if None in given or args.host_id >= args.num_hosts:
+            raise UserError("several hosts need --coordinator HOST:PORT, --num-hosts N and a --host-id below N")
+        jax.distributed.initialize(*given, cluster_detection_method="deactivate")
+
+
+def choose_devices(head_dim: int, dtype: str | None = None, among: Sequence[Any] | None = None) -> Devices:
+    """A mesh of all devices, or of `among`, with the fastest number format and attention kernel that they have."""
+    among = jax.devices() if among is None else among
+    platform = among[0].platform
+    mesh = jax.make_mesh((len(among),), (_AXIS,), (AxisType.Explicit,), devices=among)
+    is_ampere = platform == "gpu" and re.match(r"([89]|\d\d)\.", str(getattr(among[0], "compute_capability", "")))
+    dtype = dtype or ("bfloat16" if platform == "tpu" or is_ampere else "float32")
+    if dtype == "float32" and platform != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")  # or accelerators round the factors
+    if platform == "tpu":
+        return Devices(mesh, dtype, "splash")
+    return Devices(mesh, dtype, "cudnn" if is_ampere and dtype == "bfloat16" and _has_cudnn(head_dim) else "blocked")
+
+
+def _has_cudnn(head_dim: int) -> bool:
+    """Try the kernel, since support depends on the card, the cuDNN version and the head size."""
+    attend = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, local_window_size=(64, 0), implementation="cudnn"
+    )
+    try:
+        jax.jit(jax.grad(lambda x: attend(x, x, x).sum()))(jnp.ones((1, 128, 2, head_dim), jnp.bfloat16))
+    except (RuntimeError, ValueError) as error:
+        log(f"cuDNN attention is not available, so attention will be slower: {str(error)[:200]}")
+        return False
+    return True
+
+
+def to_devices(array: np.ndarray, sharding: NamedSharding) -> Array:
+    """Place an array that every host holds. It is copied, so the caller may go on changing it."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+
+def split_rows(devices: Devices, *arrays: np.ndarray) -> list[Array]:
+    return [to_devices(array, devices.sharding(_AXIS)) for array in arrays]
+
+
+def to_host(array: Array) -> np.ndarray:
+    """A whole copy of an array. All hosts must call this together."""
+    return np.array(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
+def _on_any_host(*flags: bool) -> list[bool]:
+    """Whether each flag is set somewhere. It returns only when every host has called it."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
+
+
+def row_program(body: Callable[..., Any], donate: Sequence[int] = ()) -> Callable[..., Any]:
+    """Compile `body(config, devices, params, *arrays, **constants)` so that each device runs it on its own rows.
+
+    Every device holds all of `params`. The arrays and the results are split along their first axis.
+    """
+
+    @functools.wraps(body)
+    def program(config: Any, devices: Devices, params: Params, *arrays: Any, **constants: Any) -> Any:
+        local = functools.partial(body, config, devices, **constants)
+        specs = (P(), *[P(_AXIS)] * len(arrays))
+        spread = jax.shard_map(local, mesh=devices.mesh, in_specs=specs, out_specs=P(_AXIS), check_vma=False)
+        return spread(params, *arrays)
+
+    return jax.jit(program, static_argnums=(0, 1), static_argnames=tuple(body.__kwdefaults__ or ()), donate_argnums=donate)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def bucket(length: int) -> int:
+    """The next of 32, 64, 128, 256, 384, 512, 768, 1024, 1536...: few shapes to compile, and little padding."""
+    power = max(32, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if power > 256 and length <= power * 3 // 4 else power
+
+
+def parallel_map(function: Callable[[_T], _U], items: Iterable[_T]) -> Iterator[_U]:
+    """`map` on all cores, in order, reading only a little ahead. For work that releases the GIL, as tiktoken does."""
+    workers = os.cpu_count() or 1
+    with ThreadPoolExecutor(workers) as pool:
+        waiting: list[Future[_U]] = []
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > 2 * workers:
+                yield waiting.pop(0).result()
+        yield from (future.result() for future in waiting)
+
+
+# ======================================================================================================================
+# 3. Tokenizer
+# ======================================================================================================================
+
+SPLIT_PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+
+
+class Special(NamedTuple):
+    """The ids of <|bos|>, <|user_start|> and so on, which follow the merges in this order."""
+
+    bos: int
+    user_start: int
+    user_end: int
+    assistant_start: int
+    assistant_end: int
+    python_start: int
+    python_end: int
+    output_start: int
+    output_end: int
+
+
+class Example(NamedTuple):
+    """A stretch of tokens to train on."""
+
+    tokens: np.ndarray
+    trained: np.ndarray | bool = True  # which tokens are targets
+    weight: float = 1.0  # of each target's loss; in RL, the advantage
+
+
+class Tokenizer:
+    """Byte-level BPE. `pieces` holds each token's bytes: the 256 single bytes, then the merges."""
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        self.pieces = list(pieces)
+        self.vocab_size = len(pieces) + len(Special._fields)
+        self.special = Special(*range(len(pieces), self.vocab_size))
+        self._encoding = tiktoken.Encoding(
+            "jaxchat",
+            pat_str=SPLIT_PATTERN,
+            mergeable_ranks={piece: rank for rank, piece in enumerate(pieces)},
+            special_tokens={f"<|{name}|>": token for name, token in self.special._asdict().items()},
+        )
+
+    def serialize(self) -> bytes:
+        """tiktoken's rank format."""
+        return b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(self.pieces))
+
+    @property
+    def fingerprint(self) -> str:
+        return _digest(self.serialize())
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of ordinary text: a special token's name gets no special treatment."""
+        try:
+            return self._encoding.encode(text, disallowed_special=())
+        except ValueError:  # tiktoken's matcher gives up on runs of about a million spaces
+            return self.encode(text[: len(text) // 2]) + self.encode(text[len(text) // 2 :])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._encoding.decode(tokens)
+
+    def render(self, messages: Sequence[Message]) -> Example:
+        """A conversation's tokens. Only what the assistant itself writes is trained."""
+        special = self.special
+        spans = [([special.bos], False)]
+        preamble = ""
+        for message in messages:
+            role, content = message["role"], message["content"]
+            if role == "system":
+                preamble = content + "\n\n"
+            elif role == "user":
+                spans.append(([special.user_start, *self.encode(preamble + content), special.user_end], False))
+                preamble = ""
+            else:
+                spans.append(([special.assistant_start], False))
+                for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                    tokens = self.encode(part["text"])
+                    if part["type"] == "python":
+                        tokens = [special.python_start, *tokens, special.python_end]
+                    elif part["type"] == "python_output":
+                        tokens = [special.output_start, *tokens, special.output_end]
+                    spans.append((tokens, part["type"] != "python_output"))
+                spans.append(([special.assistant_end], True))
+        joined = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in spans), np.int32)
+        return Example(joined, np.repeat([trained for _, trained in spans], [len(tokens) for tokens, _ in spans]))
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens that ask for the assistant's next turn."""
+        return [*self.render(messages).tokens.tolist(), self.special.assistant_start]
+
+    def spoken(self, reply: Sequence[int]) -> str:
+        """What a reply says, leaving out calculator calls, their results and special tokens."""
+        kept, in_tool = [], False
+        for token in reply:
+            if token >= self.special.bos:
+                in_tool = token in (self.special.python_start, self.special.output_start)
+            elif not in_tool:
+                kept.append(token)
+        return self.decode(kept)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """Read a .tiktoken file."""
+    try:
+        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+        ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
+    except ValueError:
+        raise UserError(f"{path} is not a .tiktoken file: each line must be base64 bytes, a space and a rank") from None
+    return tokenizer_from_ranks(ranks, path)
+
+
+def tokenizer_from_ranks(ranks: dict[bytes, int], origin: Path) -> Tokenizer:
+    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
+        raise UserError(f"{origin} is not a whole tokenizer: it needs all 256 bytes, and ranks from 0 with no gaps")
+    return Tokenizer(sorted(ranks, key=ranks.__getitem__))
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
+
+
+def calculate(expression: str) -> str | None:
+    """The result of + - * / // on numbers, or of 'text'.count('x'). Anything else gives None."""
+
+    def evaluate(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value) if type(value) in (int, float):
+                return value
+            case ast.UnaryOp(sign, operand):
+                return _OPERATORS[type(sign)](evaluate(operand))
+            case ast.BinOp(left, operation, right):
+                return _OPERATORS[type(operation)](evaluate(left), evaluate(right))
+            case ast.Call(ast.Attribute(ast.Constant(str(text)), "count"), [ast.Constant(str(part))], []):
+                return text.count(part)
+        raise KeyError(node)
+
+    if len(expression) > 500 or "\\" in expression:  # with no powers, a bound on length is a bound on time
+        return None
+    # Commas group digits, except inside quotes.
+    expression = re.sub(r"""('[^']*'|"[^"]*")|,""", lambda match: match[1] or "", expression)
+    try:
+        result = evaluate(ast.parse(expression.strip(), mode="eval").body)
+        return str(result + 0).removesuffix(".0") if math.isfinite(result) else None  # adding 0 turns -0.0 into 0.0
+    except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError, MemoryError):
+        return None
+
+
+# ======================================================================================================================
+# 4. Files
+# ======================================================================================================================
+
+_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_MAX_RECORD = 1 << 27  # characters in a JSONL line or a CSV field
+_MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
+_MAX_NESTING = 64
+_TEXT_PIECE = 1 << 20  # a longer text file is read as several documents, so that memory stays bounded
+_NOT_UNICODE = re.compile("[\0\ud800-\udfff]")
+
+
+class Source(NamedTuple):
+    """A SRC of the command line: NAME[:SPLIT][:N][:xR] takes the first N records, R times over."""
+
+    name: str
+    split: str | None = None
+    limit: int | None = None
+    repeat: int = 1
+
+
+def parse_source(text: str) -> Source:
+    splits = "train|test|validation|dev|auxiliary_train"
+    match = re.fullmatch(rf"(.+?)(?::({splits}))?(?::([1-9]\d*))?(?::x([1-9]\d*))?", text, re.DOTALL)
+    if not match or Path(text).exists():
+        return Source(text)
+    return Source(match[1], match[2], int(match[3]) if match[3] else None, int(match[4] or 1))
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@functools.cache
+def _notice_once(message: str) -> None:
+    log(message)
+
+
+def list_files(source: Source, known: Iterable[str]) -> list[Path]:
+    """The file that `source` names, or the readable files under that folder. `known` is for the error message."""
+    path = Path(source.name).expanduser()
+    if not source.name or not path.exists():
+        raise UserError(f"{source.name!r} is not a file, a folder or one of these names: {', '.join(known)}")
+    if source.split:
+        raise UserError(f"{path} has no split called {source.split}: only named data sets have splits")
+    found = [path]
+    if path.is_dir():
+        walk = os.walk(path, followlinks=True)
+        found = sorted(Path(folder, name) for folder, _, names in walk for name in names)
+        found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    files = [file for file in found if _format(file) in _FORMATS]
+    if not files:
+        raise UserError(f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also gzipped")
+    if others := sorted(set(found) - set(files)):
+        _notice_once(f"{path}: left out {len(others)} file(s) of other formats, such as {others[0].name}")
+    return files
+
+
+def fingerprint_files(files: Iterable[Path]) -> str:
+    """Changes with the files' contents, and not with their names or dates."""
+
+    def digest(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return _digest(b"".join(parallel_map(digest, files)))
+
+
+def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record of a file, with its place for error messages. Keys come in lower case; plain text is {"text": ...}."""
+    kind = _format(path)
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            if kind == ".parquet":
+                rows = (row for rows in pq.ParquetFile(file).iter_batches(1024) for row in rows.to_pylist())
+                records: Iterable[tuple[int, Any]] = enumerate(rows, 1)
+            elif kind in (".txt", ".md"):
+                records = _text_records(_as_text_file(file), path)
+            elif kind in (".csv", ".tsv"):
+                records = _csv_records(_lines(_as_text_file(file), path), path)
+            elif kind == ".json":
+                records = _json_records(_as_text_file(file), path)
+            else:
+                lines = enumerate(_lines(_as_text_file(file), path), 1)
+                records = ((number, _jsonl_record(line, path, number)) for number, line in lines if line.strip())
+            for number, record in records:
+                where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
+                yield where, _tidy(record, where)
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _as_text_file(file: Any) -> IO[str]:
+    """Text in UTF-8, -16 or -32, with any line ending. Bad bytes survive until `_check_text` can name their line."""
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+
+def _check_text(text: str, path: Path, first_line: int) -> str:
+    if bad := _NOT_UNICODE.search(text):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+    return text
+
+
+def _lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(_MAX_RECORD + 1), ""), 1):
+        if len(line) > _MAX_RECORD:
+            raise UserError(f"{path}, line {number}: longer than the limit of {_MAX_RECORD:,} characters")
+        yield _check_text(line, path, number)
+
+
+def _text_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    line = 1
+    while piece := text.read(_TEXT_PIECE) + text.readline(_TEXT_PIECE):
+        yield line, {"text": _check_text(piece, path, line).strip("\n")}
+        line += piece.count("\n")
+
+
+def _csv_records(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
+    skipped, header = next(((index, line) for index, line in enumerate(lines) if line.strip(",;\t \n")), (0, ""))
+    delimiter = max("\t,;" if _format(path) == ".tsv" else ",;\t", key=header.count)
+    csv.field_size_limit(_MAX_RECORD)
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        names = next(reader, [])
+        if len(set(named := [name.strip().lower() for name in names if name.strip()])) < len(named):
+            raise csv.Error("two columns have the same name")
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if len(cells) < len(names) or any(cells[len(names) :]):
+                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings; quote text that holds {delimiter!r}")
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}") from None
+
+
+def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
+    """The value that starts at index `at`, which is on line `line`, and the index past it."""
+    try:
+        return json.JSONDecoder().raw_decode(text, at)
+    except json.JSONDecodeError as error:
+        line += text.count("\n", at, min(error.pos, len(text) - 1))
+        raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno})") from None
+    except RecursionError:
+        raise UserError(f"{path}, line {line}: nested deeper than the limit of {_MAX_NESTING} levels") from None
+    except ValueError as error:
+        raise UserError(f"{path}, line {line}: {error}") from None
+
+
+def _jsonl_record(line: str, path: Path, number: int) -> Any:
+    line = line.strip().removeprefix("\ufeff")  # files that were joined keep a byte-order mark each
+    record, end = _parse_json(line, 0, path, number)
+    if end < len(line):
+        raise UserError(f"{path}, line {number}: text follows the JSON value; JSONL has one value on each line")
+    return record
+
+
+def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """The elements of an array, or else one value after another."""
+    text = _check_text(file.read(_MAX_JSON + 1), path, 1).rstrip()
+    if len(text) > _MAX_JSON:
+        raise UserError(f"{path} is longer than the limit of {_MAX_JSON:,} characters for .json; use JSONL")
+    gap = re.compile(r"[\s,]*")
+    at, line, counted, end = len(text) - len(text.lstrip()), 1, 0, len(text)
+    if text.startswith("[", at):
+        whole, past = _parse_json(text, at, path, 1 + text.count("\n", 0, at))
+        is_one_conversation = whole and isinstance(whole[0], dict) and "role" in map(str.lower, whole[0])
+        if past == end and not is_one_conversation:
+            at, end = at + 1, end - 1
+    while (at := gap.match(text, at).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        record, at = _parse_json(text, at, path, line)
+        yield line, record
+
+
+def _tidy(value: Any, where: str, depth: int = 0) -> Any:
+    if depth > _MAX_NESTING:
+        raise UserError(f"{where}: nested deeper than the limit of {_MAX_NESTING} levels")
+    if isinstance(value, dict):
+        tidied = {key.strip().lower(): _tidy(item, where, depth + 1) for key, item in value.items()}
+        if len(tidied) < len(value):
+            raise UserError(f"{where}: two keys differ only in letter case")
+        return tidied
+    if isinstance(value, list):
+        return [_tidy(item, where, depth + 1) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise UserError(f"{where}: a \\u escape holds half of a character") from None
+    return value
+
+
+@contextlib.contextmanager
+def write_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name only when all of it is on disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with write_atomically(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def lock_folder(folder: Path, *, wait: bool = False) -> IO[str]:
+    """Keep other writers out until the result is closed. The system lifts the lock when a process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = (folder / ".lock").open("w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        lock.close()
+        raise UserError(f"another run is writing to {folder}; wait for it, or choose another --out") from None
+    except OSError as error:
+        log(f"{folder} cannot be locked ({error.strerror}): make sure that only one run writes to it")
+    return lock
+
+
+def data_dir() -> Path:
+    return Path(os.environ.get("JAXCHAT_DATA") or "~/.cache/jaxchat").expanduser()
+
+
+def hub_url(path: str) -> str:
+    return f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co').rstrip('/')}/{path}"
+
+
+_RETRY_SECONDS = (1, 2, 4, 8, 16, 32)
+
+
+def download(urls: dict[Path, str], check: Callable[[Path], object]) -> None:
+    """Fetch the files that are missing, eight at a time. One gets its name only if `check` raises nothing."""
+    if all(path.exists() for path in urls):
+        return
+    with lock_folder(next(iter(urls)).parent, wait=True):  # hosts may share the folder
+        missing = [path for path in urls if not path.exists()]
+        log(f"downloading {len(missing)} file(s) to {next(iter(urls)).parent}")
+        give_up = threading.Event()
+        with progress(unit="B", unit_scale=True) as bar, ThreadPoolExecutor(8) as pool:
+            try:
+                list(pool.map(lambda path: _download_file(urls[path], path, check, bar, give_up), missing))
+            finally:
+                give_up.set()
+
+
+def _download_file(url: str, path: Path, check: Callable[[Path], object], bar: tqdm, give_up: threading.Event) -> None:
+    partial = path.with_name(path.name + ".partial")
+    for pause in (*_RETRY_SECONDS, None):
+        if give_up.is_set():
+            return
+        wait = pause or 0.0
+        offset = partial.stat().st_size if partial.exists() else 0
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
+        # requests drops this header when a redirect leaves the host.
+        if (token := os.environ.get("HF_TOKEN")) and urlsplit(url)[:2] == urlsplit(hub_url(""))[:2]:
+            headers["Authorization"] = f"Bearer {token}"
+        try:
+            with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+                status = response.status_code
+                if 400 <= status < 500 and status not in (408, 416, 429):
+                    hint = "; set HF_TOKEN if it needs a login" if status in (401, 403) else ""
+                    raise UserError(f"cannot download {path.name}: HTTP {status} from {url}{hint}")
+                wait = max(wait, _retry_after(response.headers.get("Retry-After", "0")))
+                if status != 416:  # which means that all of it is here already
+                    response.raise_for_status()
+                    with partial.open("ab" if status == 206 else "wb") as file:
+                        for block in response.iter_content(1 << 16):
+                            if give_up.is_set():
+                                return
+                            bar.update(file.write(block))
+        except requests.RequestException as error:
+            problem = str(error)
+        else:
+            try:
+                check(partial)
+            except (ValueError, OSError, zipfile.BadZipFile, zlib.error) as error:
+                problem = f"the server sent something else ({error})"
+                partial.unlink()
+            else:
+                partial.replace(path)
+                return
+        if pause is not None:
+            log(f"{path.name}: {problem[:200]}; trying again in {wait:.0f} s")
+            give_up.wait(wait)
+    raise UserError(f"cannot download {path.name} from {url}: {problem[:300]}. Run the command again to resume.")
+
+
+def _retry_after(header: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        return min(900.0, float(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time())
+    except ValueError:
+        return 0.0
+
+
+def check_parquet(path: Path) -> None:
+    for _ in pq.ParquetFile(path).iter_batches():  # a sound footer says nothing of the pages before it
+        pass
+
+
+# ======================================================================================================================
+# 5. Tasks
+# ======================================================================================================================
+
+
+class Conversation(NamedTuple):
+    """Messages that end with the assistant's. As a problem, that last one is what the model must come up with."""
+
+    messages: list[Message]
+    answer: str = ""  # what `is_correct` compares a reply with
+    letters: tuple[str, ...] = ()  # the options, in multiple choice
+
+
+_MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+def is_correct(reply: str, answer: str) -> bool:
+    """Grade what a reply says. The form of the answer picks the rule."""
+    if expected := _MARKED_NUMBER.search(answer):  # GSM8K: the first marked number, compared as text
+        found = _MARKED_NUMBER.search(reply)
+        return found is not None and found[1].replace(",", "") == expected[1].replace(",", "")
+    if _NUMBER.fullmatch(answer.strip()):  # a bare number: the reply's last one, compared by value
+        numbers = [answer, *_NUMBER.findall(reply)[-1:]]
+        return len(numbers) == 2 and len({Decimal(number.replace(",", "")) for number in numbers}) == 1
+    return reply.casefold().rstrip(". \n").split() == answer.casefold().rstrip(". \n").split()
+
+
+def _exchange(question: str, reply: str, answer: str | None = None) -> Conversation:
+    """One question and its reply, in which <<expression=result>> is a calculator call, as in GSM8K."""
+    parts = []
+    for index, text in enumerate(re.split(r"<<([^<>]+)>>", reply)):
+        if index % 2:
+            expression, _, result = text.rpartition("=") if "=" in text else (text, "", "")
+            parts += [{"type": "python", "text": expression}, {"type": "python_output", "text": result}]
+        elif text:
+            parts.append({"type": "text", "text": text})
+    messages: list[Message] = [{"role": "user", "content": question}, {"role": "assistant", "content": parts}]
+    return Conversation(messages, reply if answer is None else answer)
+
+
+def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[str], answer: str) -> Conversation:
+    # With the letter after "=" and no space, it is the same token as the reply.
+    options = "".join(f"- {choice}={letter}\n" for choice, letter in zip(choices, letters, strict=True))
+    text = f"Multiple Choice question: {question}\n{options}\nRespond only with the letter of the correct answer."
+    return _exchange(text, answer)._replace(letters=tuple(letters))
+
+
+# ---- Users' files
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
+
+
+def _as_text(value: Any, name: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
+        raise ValueError(f"{name} must be some text, not {value!r:.40}")
+    return str(value)
+
+
+def parse_messages(turns: Any) -> list[Message]:
+    """Messages in the form that `Tokenizer.render` takes. Raises ValueError, naming what is wrong."""
+    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
+        raise ValueError("the messages must be a list of objects with a role and a content")
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        name, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        role = _ROLES.get(str(name).strip().lower())
+        expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+        if role != expected and (role, number) != ("system", 1):
+            raise ValueError(f"message {number} has the role {name!r} where the {expected}'s turn should come")
+        if isinstance(content, list):
+            kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
+            if not all(isinstance(p, dict) and p.get("type") in kinds and isinstance(p.get("text"), str) for p in content):
+                raise ValueError(f"each part of message {number} needs a text and a type among: {', '.join(kinds)}")
+            if all(part["type"] == "text" for part in content):
+                content = "".join(part["text"] for part in content)
+        if not isinstance(content, str | list):
+            content = _as_text(content, f"the content of message {number}")
+        messages.append({"role": role, "content": content})
+    return messages
+
+
+def _parse_conversation(record: Any) -> Conversation:
+    if isinstance(record, dict):
+        record = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
+    match record:
+        case list(turns) | {"messages": turns} | {"conversations": turns}:
+            pass
+        case {"question": question, "answer": answer}:
+            if "choices" in record:
+                raise ValueError("choices would be ignored: write them into the question")
+            question, answer = _as_text(question, "question"), _as_text(answer, "answer")
+            if _MARKED_NUMBER.search(answer):  # only in GSM8K's style do angle brackets mean a call
+                return _exchange(question, answer)
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        case {"instruction": question, "output": answer} | {"prompt": question, "completion": answer}:
+            question = _as_text(question, "the instruction or prompt")
+            if str(record.get("input", "")).strip():
+                question += "\n\n" + _as_text(record["input"], "input")
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": _as_text(answer, "the reply")}]
+        case _:
+            found = f"the keys {list(record)}" if isinstance(record, dict) else f"{record!r:.40}"
+            shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
+            raise ValueError(f"a conversation needs {shapes}; found {found}")
+    messages = parse_messages(turns)
+    if isinstance(record, dict) and record.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _as_text(record["system"], "system")})
+    if messages[-1]["role"] == "user":
+        messages.pop()  # nothing follows it, so it changes no target
+    if not messages or messages[-1]["role"] != "assistant":
+        raise ValueError("the assistant never speaks, so there is nothing to learn")
+    last = messages[-1]["content"]
+    return Conversation(messages, last if isinstance(last, str) else "".join(p["text"] for p in last if p["type"] == "text"))
+
+
+def _file_conversations(files: Iterable[Path], parse: Callable[[Any], _T]) -> Iterator[_T]:
+    for where, record in itertools.chain.from_iterable(map(read_records, files)):
+        try:
+            yield parse(record)
+        except KeyError as error:
+            raise UserError(f"{where}: the field {error} is missing") from None
+        except ValueError as error:
+            raise UserError(f"{where}: {error}") from None
+
+
+# ---- Public data sets
+
+
+class _DataSet(NamedTuple):
+    repo: str
+    subset: str
+    parse: Callable[[Any], Conversation]
+    train_split: str = "train"
+
+
+def _mmlu(row: Any) -> Conversation:
+    return _multiple_choice(row["question"], row["choices"], "ABCD", "ABCD"[row["answer"]])
+
+
+def _arc(row: Any) -> Conversation:
+    return _multiple_choice(row["question"], row["choices"]["text"], row["choices"]["label"], row["answerkey"])
+
+
+def _humaneval(row: Any) -> Conversation:
+    solution = row["prompt"] + row["canonical_solution"]
+    messages = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": solution}]
+    return Conversation(messages, f"{row['test']}\ncheck({row['entry_point']})")
+
+
+_DATA_SETS = {
+    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", _parse_conversation),
+    "mmlu": _DataSet("cais/mmlu", "all", _mmlu, train_split="auxiliary_train"),
+    "gsm8k": _DataSet("openai/gsm8k", "main", lambda row: _exchange(row["question"], row["answer"])),
+    "arc-easy": _DataSet("allenai/ai2_arc", "ARC-Easy", _arc),
+    "arc-challenge": _DataSet("allenai/ai2_arc", "ARC-Challenge", _arc),
+    "humaneval": _DataSet("openai/openai_humaneval", "openai_humaneval", _humaneval),
+}
+
+
+def _data_set_files(data_set: _DataSet, split: str | None) -> list[Path]:
+    """A split's Parquet files, in nanochat's cache layout, downloaded if need be."""
+    split = data_set.train_split if split in (None, "train") else split
+    folder = data_dir() / "task_data" / data_set.repo.replace("/", "--") / data_set.subset / str(split)
+    manifest = folder / "manifest.json"
+    if manifest.exists() and all(map(Path.exists, files := [folder / name for name in read_json(manifest)])):
+        return files
+
+    def check_listing(path: Path) -> None:
+        urls = json.loads(path.read_bytes())
+        if not (isinstance(urls, list) and urls and all(isinstance(url, str) for url in urls)):
+            raise ValueError("not a list of addresses")
+
+    listing = folder / "urls.json"
+    download({listing: hub_url(f"api/datasets/{data_set.repo}/parquet/{data_set.subset}/{split}")}, check_listing)
+    # A mirror may list the hub's own addresses.
+    urls = [re.sub(r"^https://huggingface\.co/", hub_url(""), url) for url in read_json(listing)]
+    targets = {folder / f"{index:05d}.parquet": url for index, url in enumerate(urls)}
+    download(targets, check_parquet)
+    with lock_folder(folder, wait=True):
+        write_json(manifest, [path.name for path in targets])
+    return list(targets)
+
+
+# ---- Generated tasks. Each gives a conversation and a key, which decides whether it is held out.
+
+_NAMES = "Ada Ben Carla Dev Emma Femi Grace Hugo Ines Jack Kim Leo Mary Nina Omar Paul Rosa Sam Tom Anna John".split()
+_THINGS = "apples books coins pencils stamps marbles cards eggs shells cookies stickers oranges toys dollars".split()
+
+_ASK = "[What is|What is|What's|How much is|Calculate|Compute|Work out|Find|Tell me|Give me|Solve|Evaluate|I need|]"
+_SUMS = {
+    "+": [
+        f"{_ASK} {{a}}[+| + | + | plus | plus | added to ]{{b}}",
+        f"{_ASK} the [sum|total] of {{a}} and {{b}}",
+        "[Add|Add|Add up|Sum|Add together|What do you get [if|when] you add] {a} [and|to] {b}[||| together]",
+        "What [does|is] {a} [+|plus] {b} [equal|make|come to|equal to]",
+        "[Increase {a} by {b}|What is {a} increased by {b}|Take {a} and add {b}|What is {a} more than {b}]",
+    ],
+    "-": [
+        f"{_ASK} {{a}}[-| - | - | minus | minus | take away | less ]{{b}}",
+        f"{_ASK} the difference [between|of] {{a}} and {{b}}",
+        "[Subtract|Subtract|Take|Take away|Deduct|What do you get [if|when] you [subtract|take]] {b} from {a}",
+        "What [does|is] {a} [-|minus] {b} [equal|make|come to|equal to]",
+        "[Decrease {a} by {b}|Reduce {a} by {b}|Take {a} and subtract {b}|What is {b} [less than|subtracted from] {a}]",
+    ],
+    "*": [
+        f"{_ASK} {{a}}[*| * | * | x |x| × | times | times | multiplied by ]{{b}}",
+        f"{_ASK} the product of {{a}} and {{b}}",
+        "[Multiply|Multiply|What do you get [if|when] you multiply] {a} [by|by|and|with] {b}[||| together]",
+        "What [does|is] {a} [*|x|times] {b} [equal|make|come to|equal to]",
+        "[Take {a} and multiply [it |]by {b}|What are {a} [groups|lots] of {b}]",
+    ],
+}
+_EVENTS = {
+    "+": "[buys|finds|gets|is given|wins|receives] {n} more",
+    "-": "[loses|sells|gives away|drops|uses|gives a friend] {n}",
+}
+_ABOUT_ME = {
+    "[Who are you|What are you|What['s| is] your name|[Tell me about|Introduce|Describe] yourself|Who am I talking to"
+    "|What [should|do] I call you|Who is this|Do you have a name]": "I am jaxchat, a small language model.",
+    "Are you [a human|a person|a robot|an AI|ChatGPT|real|a machine]": "I am jaxchat, a computer program, not a person.",
+    "[Who [made|built|trained|created] you|How were you [made|trained|built]|Where do you come from|How do you work]": (
+        "I was trained from raw text by jaxchat, which is nanochat's recipe written in JAX."
+    ),
+    "[What can you do|What are you good at|How can you help[| me]|Can you help me|Help|Can you do math]": (
+        "I can add, subtract and multiply with my calculator, spell words and count their letters."
+    ),
+    "[Can I trust you|Are you always right|Do you make mistakes|What are your limits]": (
+        "I am small and I often make mistakes, so check what I say."
+    ),
+    "[Hi|Hello|Hey|Good morning|Good evening|Hi there|Hello there|How are you]": "Hello! I am jaxchat. How can I help?",
+    "[Thanks|Thank you|Thanks a lot|Great, thanks|Thank you very much]": "You are welcome!",
+    "[Bye|Goodbye|See you[| later]|Good night]": "Goodbye!",
+}
+
+
+def _vary(rng: random.Random, template: str, **values: Any) -> str:
+    """Fill in a template, picking one from each [this|that]."""
+    while "[" in template:
+        template = re.sub(r"\[([^\[\]]*)\]", lambda match: rng.choice(match[1].split("|")), template)
+    return template.format(**values).strip()
+
+
+def _as_typed(rng: random.Random, question: str) -> str:
+    """A question with the padding, capitals and punctuation that people vary."""
+    opening = _vary(rng, "[||||||Please|Hi,|Hey,|Quick question:|Can you tell me|Could you|Can you|OK,|Now|Help me:]")
+    if opening:
+        question = f"{opening} {question[0].lower()}{question[1:]}"
+    question += _vary(rng, "[?|?|?|.|.|||!|, please.| for me?|? Thanks.| ?]")
+    return question.lower() if rng.random() < 0.2 else question
+
+
+def _number(rng: random.Random) -> int:
+    return rng.randrange(10 ** rng.choice((1, 2, 2, 2, 2, 3, 3, 4)))
+
+
+def _calculated(question: str, expression: str) -> Conversation:
+    result = calculate(expression)
+    return _exchange(question, f"<<{expression}={result}>>The answer is {result}.", result)
+
+
+def _arithmetic(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
+    sign, a, b = rng.choice("+-*"), _number(rng), _number(rng)
+    template = rng.choice([*_SUMS[sign], _SUMS[sign][0], f"{{a}}[{sign}| {sign} ]{{b}}[| =|=]"])
+    if "difference" in template or rng.random() < 0.5:
+        a, b = max(a, b), min(a, b)
+    question = _as_typed(rng, _vary(rng, template, a=a, b=b))
+    return _calculated(question, f"{a}{sign}{b}"), f"{min(a, b)}{sign}{max(a, b)}"
+
+
+def _story(rng: random.Random, words: Sequence[str], steps: int) -> tuple[Conversation, str]:
+    """A word problem that takes `steps` operations."""
+    name, things = rng.choice(_NAMES), rng.choice(_THINGS)
+    expression = str(rng.randrange(2, 100))
+    if rng.random() < 1 / 3:
+        each = rng.randrange(2, 100)
+        told = [_vary(rng, f"{name} [has|buys] {expression} [boxes|bags|packs] [of {each} {things}|with {each} {things} each].")]
+        expression, steps = f"{expression}*{each}", steps - 1
+    else:
+        told = [_vary(rng, f"{name} [has|had|starts with|owns] {expression} {things}.")]
+    for _ in range(steps):
+        sign, held = rng.choice("+-"), int(str(calculate(expression)))
+        amount = rng.randrange(1, 100 if sign == "+" else min(100, max(2, held)))
+        told.append(_vary(rng, f"[{name}|Then {name}|He|She|Later {name}] {_EVENTS[sign]}[| {things}].", n=amount))
+        expression += f"{sign}{amount}"
+        if len(told) == 2 and rng.random() < 0.3:
+            told = [_vary(rng, f"{told[0][:-1]} and {_EVENTS[sign]}.", n=amount)]
+    ending = f"How many [|{things} ][are there|does [{name}|he|she] have|are left][| now| in all| in total]?"
+    if "-" not in expression:
+        ending = ending.replace("|are left", "")
+    return _calculated(" ".join([*told, _vary(rng, ending)]), expression), expression
+
+
+def _spelling(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
+    word = rng.choice(words)
+    asking = "[Spell|Spell|Spell out|How do you spell|What are the letters [in|of]][| the word] {word}"
+    question = _as_typed(rng, _vary(rng, asking, word=word))
+    # A token's letters can only be remembered, so what is held out is the question and not the word.
+    return _exchange(question, f"It is spelled {' '.join(word)}."), question
+
+
+def _counting(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
+    word = rng.choice(words)
+    letter = rng.choice(word if rng.random() < 0.9 else "abcdefghijklmnopqrstuvwxyz")
+    asking = "[How many {x}[|'s] are [there |]in|Count the [letter |]{x} in|How many times is {x} in][| the word] {word}"
+    question = _as_typed(rng, _vary(rng, asking, x=letter, word=word))
+    return _calculated(question, f"'{word}'.count('{letter}')"), f"{word} {letter}"
+
+
+def _identity(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
+    template, reply = rng.choice(list(_ABOUT_ME.items()) + list(_ABOUT_ME.items())[:1] * 2)
+    question = _as_typed(rng, _vary(rng, template))
+    return _exchange(question, reply), question
+
+
+_GENERATORS: dict[str, Callable[[random.Random, Sequence[str]], tuple[Conversation, str]]] = {
+    "arithmetic": _arithmetic,
+    "stories": functools.partial(_story, steps=1),
+    "long-stories": functools.partial(_story, steps=2),
+    "spelling": _spelling,
+    "counting": _counting,
+    "identity": _identity,
+}
+TASK_NAMES = (*_DATA_SETS, *_GENERATORS, "small-talk")
+
+
+def _generate_task(name: str, tokenizer: Tokenizer, held_out: bool, seed: str) -> Iterator[Conversation]:
+    """An endless stream of training or test problems. One key in ten is for testing."""
+    rng = random.Random(f"{name} {held_out} {seed}")
+    words = [piece[1:].decode() for piece in tokenizer.pieces if re.fullmatch(rb" [a-z]{3,}", piece)] + _THINGS
+    if name == "small-talk":  # several turns, so that the model learns to answer the last one
+        kinds = ("arithmetic", "arithmetic", "identity", "stories", "spelling", "counting")
+        streams = [_generate_task(kind, tokenizer, held_out, f"{seed} {index}") for index, kind in enumerate(kinds)]
+        while True:
+            turns = [next(rng.choice(streams)) for _ in range(rng.randint(2, 5))]
+            yield Conversation([message for turn in turns for message in turn.messages], turns[-1].answer)
+    while True:
+        conversation, key = _GENERATORS[name](rng, words)
+        is_plain = name == "identity" and key[:-1].count(",") + key.count(":") == 0 and key[0].isupper()
+        if (zlib.crc32(key.encode()) % 10 == 0 and not is_plain) == held_out:
+            yield conversation
+
+
+# ---- Any of them, by name
+
+
+def load_conversations(source: Source, tokenizer: Tokenizer, seed: int = 0) -> list[Conversation]:
+    """The conversations of one source, without its repeats."""
+    if source.name in _DATA_SETS:
+        data_set = _DATA_SETS[source.name]
+        rows = list(_file_conversations(_data_set_files(data_set, source.split), data_set.parse))
+        return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))[: source.limit]]
+    if source.name in TASK_NAMES:
+        held_out = source.split not in (None, "train")
+        stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
+        return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
+    files = list_files(source, TASK_NAMES)
+    if rows := list(itertools.islice(_file_conversations(files, _parse_conversation), source.limit)):
+        return rows
+    raise UserError(f"{source.name} holds no conversations")
+
+
+def fetch_sources(sources: Iterable[str]) -> str:
+    """Make sure that every source is here, downloading as needed, and return their fingerprint."""
+    described = []
+    for source in map(parse_source, sources):
+        if source.name in _DATA_SETS:
+            _data_set_files(_DATA_SETS[source.name], source.split)
+        elif source.name not in TASK_NAMES:
+            source = source._replace(name=f"files-{fingerprint_files(list_files(source, TASK_NAMES))}")
+        options = [source.split, source.limit, f"x{source.repeat}" if source.repeat > 1 else None]
+        described.append(":".join([source.name, *map(str, filter(None, options))]))
+    return " ".join(described)
+
+
+def load_mixture(
+    sources: Sequence[str], val_sources: Sequence[str] | None, tokenizer: Tokenizer, seed: int
+) -> tuple[list[Conversation], list[Conversation]]:
+    """Training conversations, with their repeats, and validation ones.
+
+    Without `val_sources`, generated tasks give held-out problems and any other source gives up 4% of its prompts, to
+    at most 500. Copies of a prompt fall on the same side.
+    """
+    train: list[Conversation] = []
+    val = [row for source in val_sources or () for row in load_conversations(parse_source(source), tokenizer)]
+    for source in map(parse_source, sources):
+        rows = load_conversations(source, tokenizer, seed)
+        if not val_sources and source.name in TASK_NAMES and source.name not in _DATA_SETS:
+            val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
+        elif not val_sources:
+            keys = [_digest(json.dumps(row.messages[:-1]).encode()) for row in rows]
+            distinct = sorted(set(keys))
+            held_out = set(distinct[: min(500, len(distinct) - 1, len(distinct) // 25 or 1)])
+            val += [row for row, key in zip(rows, keys, strict=True) if key in held_out]
+            rows = [row for row, key in zip(rows, keys, strict=True) if key not in held_out]
+        log(f"{source.name}: {len(rows):,} conversations" + (f" x {source.repeat}" if source.repeat > 1 else ""))
+        train += rows * source.repeat
+    if not val:
+        raise UserError("there is only one prompt, so none can be held out for validation; add more, or give --val-data")
+    return train, val
+
+
+def add_mixture_flags(parser: Parser, default: Sequence[str], init_lr_frac: float) -> None:
+    """The flags of the three stages that learn from conversations."""
+    sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
+    parser.flag("--data", str, None, f"{sources} (default: {' '.join(default)})", nargs="+", metavar="SRC")
+    parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
+    parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, "multiplies every learning rate")
+
+
+# ======================================================================================================================
+# 6. Rows
+# ======================================================================================================================
+
+Row = list[Example]  # laid end to end, in one row of a batch
+TOKENS_FORMAT = 1
+
+
+class Batch(NamedTuple):
+    inputs: Array  # (B, T)
+    targets: Array  # (B, T), with -1 where nothing is trained
+    weights: Array  # (B, T), of each target's loss
+
+
+def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
+    """Rows of up to T + 1 tokens, padded to `shape`. A host reads only the rows that its own devices take."""
+
+    @functools.cache
+    def fill(first: int, last: int) -> tuple[np.ndarray, ...]:
+        size = (last - first, shape[1] + 1)
+        tokens, trained, weights = np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, np.float32)
+        for index, row in enumerate(rows[first:last]):
+            end = 0
+            for example in row:
+                span = index, slice(end, end := end + len(example.tokens))
+                tokens[span], trained[span], weights[span] = example
+        return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
+
+    def place(field: int) -> Array:
+        sharding = devices.sharding(_AXIS)
+        return jax.make_array_from_callback(shape, sharding, lambda at: fill(*at[0].indices(shape[0])[:2])[field])
+
+    return Batch(*map(place, range(3)))
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def draw(size: int, count: int, step: int, seed: int) -> list[int]:
+    """Which `count` of `size` items a step takes. Each epoch goes through all of them, in an order of its own."""
+    positions = range(step * count, (step + 1) * count)
+    return [int(_permutation(size, seed, position // size)[position % size]) for position in positions]
+
+
+def best_fit(examples: Iterable[Example], capacity: int, *, crop: bool) -> Iterator[Row]:
+    """Fill each row, from a buffer of 1,000, with the longest example that fits, again and again.
+
+    When none fits, `crop` fills the rest with the start of the shortest and drops its tail. Only lengths are read.
+    """
+    incoming = iter(examples)
+    buffer: list[Example] = []  # sorted by length, and the oldest first among equals
+    lengths: list[int] = []
+    row: Row = []
+    room = capacity
+    while True:
+        for example in itertools.islice(incoming, 1000 - len(buffer)):
+            at = bisect.bisect_right(lengths, len(example.tokens))
+            buffer.insert(at, example)
+            lengths.insert(at, len(example.tokens))
+        fitting = bisect.bisect_right(lengths, room)
+        if fitting:
+            at = bisect.bisect_left(lengths, lengths[fitting - 1])
+            row.append(buffer.pop(at))
+            room -= lengths.pop(at)
+        elif crop and room and buffer:
+            row.append(Example(buffer.pop(0).tokens[:room]))
+            del lengths[0]
+            room = 0
+        elif row:
+            yield row
+            row, room = [], capacity
+        else:
+            return
+
+
+def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, context: int, name: str) -> list[Example]:
+    """Tokenize conversations, cut them to the context, and drop those left with nothing to train on."""
+    distinct = list({id(conversation): conversation for conversation in conversations}.values())
+    groups = (distinct[first : first + 256] for first in range(0, len(distinct), 256))
+    done = parallel_map(lambda group: [tokenizer.render(conversation.messages) for conversation in group], groups)
+    rendered = dict(zip(map(id, distinct), itertools.chain.from_iterable(done), strict=True))
+    kept, cut = [], 0
+    for conversation in conversations:
+        tokens, trained, _ = rendered[id(conversation)]
+        example = Example(tokens[: context + 1], np.asarray(trained)[: context + 1])
+        if np.any(example.trained):
+            kept.append(example)
+            cut += len(tokens) > context + 1
+    dropped = len(conversations) - len(kept)
+    log(f"{name}: {len(kept):,} conversations; {cut:,} cut to the context of {context}, {dropped:,} dropped (no reply fits)")
+    if not kept:
+        raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
+    return kept
+
+
+class Corpus:
+    """One split of a tokens folder: documents that each start with BOS, laid end to end in memory-mapped files."""
+
+    def __init__(self, folder: Path, split: str) -> None:
+        if not (folder / "tokens.json").is_file():
+            raise UserError(f"{folder} is not a finished tokens folder: make one with tok.py --out {folder}")
+        manifest = read_json(folder / "tokens.json")
+        if manifest.get("format") != TOKENS_FORMAT:
+            raise UserError(f"{folder} has token format {manifest.get('format')}; this jaxchat reads {TOKENS_FORMAT}")
+        self.tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
+        if self.tokenizer.fingerprint != manifest["tokenizer"]:
+            raise UserError(f"{folder}/tokenizer.tiktoken is not the tokenizer that made these token files")
+        self.fingerprint = _digest(json.dumps([manifest["tokenizer"], manifest[split]]).encode())
+        self._shards: list[np.ndarray] = []
+        self._length_files = [folder / f"{shard['name']}.lengths" for shard in manifest[split]]
+        for shard, lengths in zip(manifest[split], self._length_files, strict=True):
+            path, dtype = folder / f"{shard['name']}.tokens", np.dtype(manifest["dtype"])
+            if (path.stat().st_size, lengths.stat().st_size) != (shard["tokens"] * dtype.itemsize, shard["documents"] * 4):
+                raise UserError(f"{path} or its lengths file has the wrong size; run tok.py again to repair it")
+            self._shards.append(np.asarray(np.memmap(path, dtype, "r")))
+        self._starts = [0, *itertools.accumulate(map(len, self._shards))]
+        self.size = self._starts[-1]
+        self.documents = sum(shard["documents"] for shard in manifest[split])
+
+    def window(self, index: int, length: int) -> Row:
+        """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
+        row = [Example(np.array([self.tokenizer.special.bos]))]
+        at, end = index * length, min((index + 1) * length, self.size)
+        while at < end:
+            shard = bisect.bisect_right(self._starts, at) - 1
+            row.append(Example(self._shards[shard][at - self._starts[shard] : end - self._starts[shard]]))
+            at += len(row[-1].tokens)
+        return row
+
+    def __iter__(self) -> Iterator[Example]:
+        for tokens, path in zip(self._shards, self._length_files, strict=True):
+            end = 0
+            for length in np.fromfile(path, "<u4").tolist():
+                yield Example(tokens[end : (end := end + length)])
+
+    def first_rows(self, tokens: int, length: int, packing: str) -> list[Row]:
+        """Rows to validate on: about `tokens` tokens from the start, and never more than one pass."""
+        count = max(1, tokens // length)
+        if packing == "crop":
+            return list(itertools.islice(best_fit(self, length + 1, crop=True), count))
+        return [self.window(index, length) for index in range(min(count, math.ceil(self.size / length)))]
+
+
+# ======================================================================================================================
+# 7. Model
+# ======================================================================================================================
+
+_SMEAR_CHANNELS = 24
+_GATE_CHANNELS = 12
+_SOFT_CAP = 15.0
+
+
+@dataclass(frozen=True)
+class Config:
+    """The model's shape. No field has a default, so a checkpoint can never fall back on a wrong one."""
+
+    depth: int
+    width: int
+    heads: int
+    kv_heads: int
+    context: int
+    vocab_size: int
+    window_pattern: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[SL]+", self.window_pattern):
+            raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {self.window_pattern!r}")
+        if self.heads % self.kv_heads:
+            raise UserError(f"--kv-heads {self.kv_heads} must divide the {self.heads} query heads")
+        if self.width % (2 * self.heads) or self.width < _SMEAR_CHANNELS:
+            raise UserError(f"the head size must be even and the width at least {_SMEAR_CHANNELS}; change --head-dim")
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def windows(self) -> list[int]:
+        """How many earlier positions each layer sees."""
+        sizes = {"L": self.context, "S": round_up(math.ceil(self.context / 4), 128)}
+        letters = itertools.islice(itertools.cycle(self.window_pattern), self.depth - 1)
+        return [*(sizes[letter] for letter in letters), self.context]
+
+
+class Spec(NamedTuple):
+    """One parameter: its shape, its optimizer group, and its initial values."""
+
+    shape: tuple[int, ...]
+    group: str
+    init: str  # "normal" (mean, deviation), "uniform" (low, high) or "ramp" (first, last)
+    values: tuple[float, float]
+
+
+def param_specs(config: Config) -> Params:
+    """The parameters' pytree, with a `Spec` in place of each array."""
+    D, V, kv_width = config.width, round_up(config.vocab_size, 64), config.kv_heads * config.head_dim
+    s = math.sqrt(3 / D)  # uniform in +-s has a deviation of 1 / sqrt(D)
+    tables = {"wte": Spec((V, D), "wte", "normal", (0, 0.8))}
+    layers = []
+    for index in range(config.depth):
+        layer = {
+            "q": Spec((D, D), "matrix", "uniform", (-s, s)),
+            "k": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
+            "v": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
+            "attn_proj": Spec((D, D), "matrix", "ramp", (0, 0)),
+            "fc": Spec((4 * D, D), "matrix", "uniform", (-0.4 * s, 0.4 * s)),
+            "mlp_proj": Spec((D, 4 * D), "matrix", "ramp", (0, 0)),
+        }
+        if index % 2 == (config.depth - 1) % 2:
+            layer["value_gate"] = Spec((config.kv_heads, _GATE_CHANNELS), "matrix", "uniform", (0, 0.02))
+            tables[f"value_{index}"] = Spec((V, kv_width), "value", "uniform", (-s, s))
+        layers.append(layer)
+    return {
+        "tables": tables,
+        "layers": layers,
+        "lm_head": Spec((V, D), "lm_head", "normal", (0, 0.001)),
+        "resid_lambdas": Spec((config.depth,), "resid", "ramp", (1.15, 1.05)),
+        "x0_lambdas": Spec((config.depth,), "x0", "ramp", (0.20, 0.05)),
+        "smear_gate": Spec((1, _SMEAR_CHANNELS), "smear", "uniform", (0, 0.02)),
+        "smear_lambda": Spec((1,), "smear", "ramp", (0, 0)),
+        "backout_lambda": Spec((1,), "smear", "ramp", (0.2, 0.2)),
+    }
+
+
+def map_specs(function: Callable[[Spec], Any], config: Config) -> Params:
+    return jax.tree.map(function, param_specs(config), is_leaf=lambda node: isinstance(node, Spec))
+
+
+def count_params(config: Config, *groups: str) -> int:
+    """The number of weights in the given optimizer groups, or in all."""
+    return sum(jax.tree.leaves(map_specs(lambda s: math.prod(s.shape) * (s.group in groups or not groups), config)))
+
+
+def flops_per_token(config: Config) -> int:
+    """Forward and backward, counted as nanochat counts them."""
+    in_products = count_params(config, "matrix", "lm_head") + _SMEAR_CHANNELS
+    return 6 * in_products + 12 * config.width * sum(min(window, config.context) for window in config.windows)
+
+
+def _param_shapes(config: Config, devices: Devices) -> Params:
+    """Master weights are float32. A matrix is split by rows, or is held whole if they do not divide."""
+
+    def describe(spec: Spec) -> jax.ShapeDtypeStruct:
+        split = len(spec.shape) == 2 and min(spec.shape) > _GATE_CHANNELS and spec.shape[0] % devices.count == 0
+        sharding = devices.sharding(_AXIS, None) if split else devices.sharding()
+        return jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=sharding)
+
+    return map_specs(describe, config)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _initial_values(key: Array, spec: Spec, sharding: NamedSharding) -> Array:
+    a, b = spec.values
+    if spec.init == "normal":
+        return a + b * jax.random.normal(key, spec.shape, out_sharding=sharding)
+    if spec.init == "uniform":
+        return jax.random.uniform(key, spec.shape, minval=a, maxval=b, out_sharding=sharding)
+    return jnp.zeros(spec.shape, out_sharding=sharding) + np.linspace(a, b, spec.shape[-1], dtype=np.float32)
+
+
+def init_params(config: Config, devices: Devices, seed: int) -> Params:
+    """Fresh weights, born sharded, and the same on any number of devices."""
+    keys = (jax.random.fold_in(jax.random.key(seed), index) for index in itertools.count())
+    shapes = _param_shapes(config, devices)
+    with jax.set_mesh(devices.mesh):
+        return jax.tree.map(lambda like, spec: _initial_values(next(keys), spec, like.sharding), shapes, param_specs(config))
+
+
+def _working_copy(devices: Devices, params: Params) -> Params:
+    """All the weights on every device. Matrices are cast first, which halves the traffic."""
+    return jax.tree.map(lambda w: jax.reshard(w.astype(devices.dtype) if w.ndim == 2 else w, devices.sharding()), params)
+
+
+class Model(NamedTuple):
+    """A model ready to be run."""
+
+    config: Config
+    tokenizer: Tokenizer
+    devices: Devices
+    params: Params
+
+
+def make_model(config: Config, tokenizer: Tokenizer, devices: Devices, master_params: Params) -> Model:
+    return Model(config, tokenizer, devices, jax.jit(_working_copy, static_argnums=0)(devices, master_params))
+
+
+class Cache(NamedTuple):
+    """What later positions need from earlier ones."""
+
+    tokens: Array  # (B, S), for the smear
+    keys: list[Array]  # (B, K, S, C) for each layer
+    values: list[Array]
+
+
+def _norm(x: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)).astype(x.dtype)
+
+
+def _linear(x: Array, weight: Array) -> Array:
+    return jnp.einsum("...i,oi->...o", x, weight)
+
+
+def _rotate_and_norm(x: Array, cos: Array, sin: Array, gain: float) -> Array:
+    """Rotary embedding (arXiv 2104.09864), then QK norm."""
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return (gain * _norm(jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=-1))).astype(x.dtype)
+
+
+def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
+    """q is (B, H, T, C), k and v are (B, K, S, C), and `distance` (B or 1, T, S) is how far back each key lies."""
+    B, H, T, C = q.shape
+    K, S = k.shape[1:3]
+    scores = jnp.einsum("bktc,bksc->bkts", q.reshape(B, K, -1, C), k, preferred_element_type=jnp.float32)
+    visible = (distance >= 0) & (distance <= window)
+    # QK norm keeps scores within 1.44 sqrt(C), so exp cannot overflow and the usual pass for the maximum is spared.
+    odds = jnp.where(visible[:, None, None], jnp.exp(scores.reshape(B, K, H // K, T, S)), 0).reshape(B, K, -1, S)
+    mixed = jnp.einsum("bkts,bksc->bktc", odds.astype(v.dtype), v, preferred_element_type=jnp.float32)
+    return (mixed / odds.sum(axis=-1, keepdims=True)).astype(v.dtype).reshape(q.shape)
+
+
+def _blocked_attention(q: Array, k: Array, v: Array, window: int) -> Array:
+    """Plain attention on a block of queries at a time, each against only the keys that it can see."""
+    T = q.shape[2]
+    size = max(64, round_up(T // 8, 64))  # every block adds to the compile time
+    blocks = []
+    for first in range(0, T, size):
+        last, oldest = min(first + size, T), max(0, first - window)
+        distance = jnp.arange(first, last)[None, :, None] - jnp.arange(oldest, last)
+        blocks.append(_plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], distance, window))
+    return jnp.concatenate(blocks, axis=2)
+
+
+def _splash_attention(q: Array, k: Array, v: Array, window: int, interpret: bool) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and only TPUs need it
+
+    T, padded = q.shape[2], round_up(q.shape[2], 128)
+    # The default tiles of 128 leave the matrix unit idle, and tiles of 2,048 overflow the vector memory.
+    tile = math.gcd(padded, 512)
+    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile)
+    mask = splash.MultiHeadMask([splash.LocalMask((padded, padded), (window, 0), 0)] * q.shape[1])
+    kernel = splash.make_splash_mha_single_device(mask, block_sizes=tiles, interpret=interpret)
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padded - T), (0, 0))) for x in (q, k, v))
+    return jax.vmap(kernel)(q, k, v)[:, :, :T]
+
+
+def _attention(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array:
+    """Causal attention within a window, on (B, heads, T, C). The queries come scaled."""
+    if devices.attention == "splash":
+        return _splash_attention(q, k, v, window, interpret=devices.on_cpu)
+    if devices.attention == "cudnn":
+        local = (window, 0) if window < q.shape[2] - 1 else None
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        # Without is_causal, cuDNN's window lets a position see the future (jax-ml/jax#39576).
+        y = jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn")
+        return y.swapaxes(1, 2)
+    return _blocked_attention(q, k, v, window)
+
+
+def _look_up(params: Params, tokens: Array) -> dict[str, Array]:
+    return {name: table[tokens] for name, table in params["tables"].items()}
+
+
+def forward(
+    config: Config,
+    devices: Devices,
+    params: Params,
+    tokens: Array,
+    past: tuple[Cache, Array] | None = None,
+    embeddings: dict[str, Array] | None = None,
+) -> tuple[Array, Cache]:
+    """The final hidden states (B, T, D) of `tokens` (B, T), and a cache. It runs on one device's rows.
+
+    `past` is a cache and the position (B,) at which each row carries on from it. What the cache holds from there on is
+    ignored, so rows may differ in length, and one prefix may be continued in several ways.
+    `embeddings` stands in for the table lookups, for a caller that wants their gradients.
+    """
+    (B, T), C = tokens.shape, config.head_dim
+    embeddings = embeddings or _look_up(params, tokens)
+    rows, positions = jnp.arange(B)[:, None], jnp.arange(T)[None]
+    e = _norm(embeddings["wte"])
+    before = jnp.zeros_like(e[:, :1])
+    if past:
+        cache, start = past
+        positions = positions + start[:, None]
+        before = _norm(params["tables"]["wte"][cache.tokens[rows, positions[:, :1] - 1]]) * (start > 0)[:, None, None]
+        distance = positions[:, :, None] - jnp.arange(cache.tokens.shape[1])
+        tokens = cache.tokens.at[rows, positions].set(tokens, mode="drop")
+    angles = positions[:, None, :, None] * (100_000.0 ** (-np.arange(0, C, 2) / C)).astype(np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def heads(x: Array) -> Array:
+        return x.reshape(B, T, -1, C).swapaxes(1, 2)
+
+    def gate(x: Array, weight: Array) -> Array:
+        return jax.nn.sigmoid(_linear(x[..., : weight.shape[1]], weight).astype(jnp.float32))
+
+    # Smear: mix in the previous token, which gives every layer bigrams for free.
+    # Here and below the scalars are float32, so that their gradients are summed in float32.
+    smear = params["smear_lambda"] * gate(e, params["smear_gate"])
+    x = x0 = (e + smear * jnp.concatenate([before, e[:, :-1]], axis=1)).astype(e.dtype)
+    keys, values = [], []
+    for index, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
+        x = (params["resid_lambdas"][index] * x + params["x0_lambdas"][index] * x0).astype(e.dtype)
+        h = _norm(x)
+        q = _rotate_and_norm(heads(_linear(h, layer["q"])), cos, sin, gain=1.2 / math.sqrt(C))
+        k = _rotate_and_norm(heads(_linear(h, layer["k"])), cos, sin, gain=1.2)
+        v = heads(_linear(h, layer["v"]))
+        if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
+            strength = 3 * gate(h, layer["value_gate"]).swapaxes(1, 2)[..., None]
+            v = (v + strength * heads(embeddings[f"value_{index}"])).astype(e.dtype)
+        if past:
+            k = cache.keys[index].at[rows, :, positions].set(k.swapaxes(1, 2), mode="drop")
+            v = cache.values[index].at[rows, :, positions].set(v.swapaxes(1, 2), mode="drop")
+            y = _plain_attention(q, k, v, distance, window)
+        else:
+            y = _attention(devices, q, k, v, window)
+        keys.append(k)
+        values.append(v)
+        x = x + _linear(y.swapaxes(1, 2).reshape(x.shape), layer["attn_proj"])
+        x = x + _linear(jnp.square(jax.nn.relu(_linear(_norm(x), layer["fc"]))), layer["mlp_proj"])
+        if index == config.depth // 2:
+            middle = x
+    # Backout: take away features from mid-depth, which later layers needed and the prediction does not.
+    return _norm(x - params["backout_lambda"] * middle).astype(e.dtype), Cache(tokens, keys, values)
+
+
+def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
+    """Soft-capped float32 logits (..., V), without the vocabulary's padding."""
+    raw = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=jnp.float32)
+    return _SOFT_CAP * jnp.tanh(raw / _SOFT_CAP)
+
+
+def cross_entropy(scores: Array, targets: Array) -> Array:
+    """The loss at each position, from `logits`. Their cap makes exp safe. A target of -1 gives a finite, unused value."""
+    is_target = jnp.arange(scores.shape[-1]) == targets[..., None]  # its gradient fuses, where a gather's is a scatter
+    return jnp.log(jnp.exp(scores).sum(axis=-1)) - jnp.where(is_target, scores, 0).sum(axis=-1)
+
+
+def _in_chunks(devices: Devices, *arrays: Array) -> list[Array]:
+    """Regroup (B, T, ...) as (chunks, positions, ...), so that a whole batch's logits never exist at once."""
+    positions = arrays[0].shape[0] * arrays[0].shape[1]
+    size = _largest_divisor(positions, 256 if devices.on_cpu else 4096)
+    return [array.reshape(-1, size, *array.shape[2:]) for array in arrays]
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(size for size in range(max(1, min(number, limit)), 0, -1) if number % size == 0)
+
+
+# ======================================================================================================================
+# 8. Optimizer
+# ======================================================================================================================
+
+# Polar Express (arXiv 2505.16932): five polynomials that together take every singular value close to 1.
+_POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+class _MuonState(NamedTuple):
+    momentum: Params
+    variance: Params  # one value for each row of a tall or square matrix, and for each column of a wide one
+
+
+def _length(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    return jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(axis=axis, keepdims=True))
+
+
+def _orthogonalize(x: Array) -> Array:
+    """Nearly the closest orthogonal matrix to each of a stack (N, rows, columns)."""
+    dtype, (rows, columns) = x.dtype, x.shape[1:]
+    x = x * (_length(x) / math.sqrt(rows) / jnp.maximum(_length(x, -1), 1e-6))  # equal rows converge sooner
+    x = (x / (1.01 * _length(x) + 1e-6)).astype(dtype)
+    for a, b, c in _POLAR_EXPRESS:
+        gram = x.mT @ x if rows > columns else x @ x.mT  # the smaller of the two
+        polynomial = b * gram + c * (gram @ gram)
+        x = a * x + (x @ polynomial if rows > columns else polynomial @ x)
+    return x
+
+
+def _orthogonalize_all(matrices: list[Array]) -> list[Array]:
+    """Stack the matrices of each shape, and deal them out whole, so that each is worked on by one device."""
+    results = {}
+    for shape in dict.fromkeys(matrix.shape for matrix in matrices):
+        members = [index for index, matrix in enumerate(matrices) if matrix.shape == shape]
+        stack = jnp.stack([matrices[index] for index in members])
+        home = jax.typeof(stack).sharding
+        if home.mesh.size > 1:
+            stack = jnp.pad(stack, ((0, -len(members) % home.mesh.size), (0, 0), (0, 0)))
+            stack = jax.reshard(_orthogonalize(jax.reshard(stack, home.update(spec=P(_AXIS)))), home)
+        else:
+            stack = _orthogonalize(jax.reshard(stack, home.update(spec=P())) if home.mesh.size else stack)
+            stack = jax.reshard(stack, home) if home.mesh.size else stack
+        results.update({index: stack[place] for place, index in enumerate(members)})
+    return [results[index] for index in range(len(matrices))]
+
+
+def muon(learning_rate: float, dtype: str = "float32") -> optax.GradientTransformationExtraArgs:
+    """Muon, with NorMuon's variance scaling (arXiv 2510.05491) and cautious weight decay (arXiv 2510.12402).
+
+    `update` takes `momentum` and `weight_decay` as keywords, so that schedules need no state.
+    """
+
+    def mean_square(x: Array) -> Array:
+        return jnp.square(x).mean(axis=1 if x.shape[0] >= x.shape[1] else 0, keepdims=True)
+
+    def init(params: Any) -> _MuonState:
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return _MuonState(zeros, jax.tree.map(mean_square, zeros))
+
+    def update(
+        updates: Any, state: Any, params: Any = None, *, momentum: Any = 0.95, weight_decay: Any = 0.0, **_: Any
+    ) -> tuple[Any, _MuonState]:
+        def blend(old: Array, gradient: Array) -> Array:
+            return momentum * old + (1 - momentum) * gradient
+
+        def to_full_length(x: Array) -> Array:
+            return x * (math.sqrt(min(x.shape)) / jnp.maximum(_length(x), 1e-6))
+
+        def change(x: Array, variance: Array, weight: Array) -> Array:
+            u = x * lax.rsqrt(jnp.maximum(variance, 1e-10))
+            u = u * (_length(x) / jnp.maximum(_length(u), 1e-10))
+            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # only where the update shrinks it too
+            return -learning_rate * math.sqrt(max(1, x.shape[0] / x.shape[1])) * (u + decay)
+
+        average = jax.tree.map(blend, state.momentum, updates)
+        nesterov, tree = jax.tree.flatten(jax.tree.map(blend, average, updates))
+        orthogonal = _orthogonalize_all([x.astype(dtype) for x in nesterov])
+        direction = jax.tree.unflatten(tree, [to_full_length(x) for x in orthogonal])
+        variance = jax.tree.map(lambda old, x: 0.9 * old + 0.1 * mean_square(x), state.variance, direction)
+        return jax.tree.map(change, direction, variance, params), _MuonState(average, variance)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+REFERENCE_BATCH = 2**19  # tokens in a step at depth 12, where the rates were tuned
+
+
+class Rates(NamedTuple):
+    """The four named learning rates. The defaults are pretraining's, at the reference batch."""
+
+    embedding_lr: float = 0.3
+    unembedding_lr: float = 0.008
+    matrix_lr: float = 0.02
+    scalar_lr: float = 0.5
+
+    def with_flags(self, args: argparse.Namespace) -> "Rates":
+        return self._replace(**{name: rate for name in self._fields if (rate := getattr(args, name)) is not None})
+
+    def scaled(self, factor: float) -> "Rates":
+        return Rates(*(rate * factor for rate in self))
+
+
+def make_optimizer(config: Config, rates: Rates, dtype: str) -> optax.GradientTransformationExtraArgs:
+    """Muon for the matrices inside the layers, and AdamW for the rest."""
+    c = math.sqrt(768 / config.width)
+
+    def adamw(rate: float, b1: float, b2: float, decay: float) -> optax.GradientTransformation:
+        return optax.adamw(rate, b1, b2, eps=1e-10, weight_decay=decay)
+
+    groups = {
+        "matrix": muon(rates.matrix_lr, dtype),
+        "lm_head": adamw(rates.unembedding_lr * c, 0.8, 0.96, 0.01),
+        "wte": adamw(rates.embedding_lr * c, 0.8, 0.995, 0.001),
+        "value": adamw(rates.embedding_lr * c / 2, 0.8, 0.995, 0.01),
+        "resid": adamw(rates.scalar_lr / 100, 0.8, 0.95, 0.05),
+        "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
+        "smear": adamw(0.2, 0.8, 0.95, 0.0),
+    }
+    return optax.with_extra_args_support(optax.partition(groups, map_specs(lambda spec: spec.group, config)))
+
+
+# ======================================================================================================================
+# 9. Checkpoints
+# ======================================================================================================================
+
+_CHECKPOINT_FORMAT = 1
+_MARKER = "checkpoint.msgpack"  # written last: a folder without it is not a checkpoint
+
+
+class Base(NamedTuple):
+    """What later stages inherit from pretraining."""
+
+    total_batch_size: int
+    rates: Rates
+    packing: str
+
+    def tuning_rates(self, rates: Rates) -> Rates:
+        """The chat stages' rates suit the speedrun, so after a small pretraining they shrink as its own did."""
+        return rates.scaled(min(1, math.sqrt(self.total_batch_size / REFERENCE_BATCH)))
+
+
+class Checkpoint(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    base: Base
+    weights: dict[str, np.ndarray]  # under names such as layers.0.q
+    moments: dict[str, np.ndarray]  # under names such as mu.lm_head; empty if not kept or not asked for
+    run: dict[str, Any]  # the stage, its recipe, the step, and so on
+    fingerprint: str = ""  # of the weights and the tokenizer, once saved
+
+
+def _array_name(path: tuple[Any, ...]) -> str:
+    """A leaf's name from its last field on, so that the files do not depend on how optax nests its states."""
+    first = max((at for at, key in enumerate(path) if isinstance(key, jax.tree_util.GetAttrKey)), default=0)
+    return jax.tree_util.keystr(path[first:], simple=True, separator=".")
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
+    """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
+    return jax.tree.map_with_path(lambda path, leaf: to_devices(arrays[_array_name(path)], leaf.sharding), like)
+
+
+def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
+    """Raise ValueError unless these are exactly the arrays that the model has."""
+    expected = _named(map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
+    for name in sorted(expected.keys() | weights.keys()):
+        wanted, found = (arrays[name].shape if name in arrays else "absent" for arrays in (expected, weights))
+        if wanted != found:
+            raise ValueError(f"the weight {name} is {found}, but for this config and model code it should be {wanted}")
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    """Write the files, and then the marker that vouches for them. This needs no atomic rename of a folder."""
+    groups = {"weights.npz": checkpoint.weights, "moments.npz": checkpoint.moments}
+    for name, array in (checkpoint.weights | checkpoint.moments).items():
+        if not np.isfinite(array).all():
+            raise UserError(f"{name} is no longer finite, so {folder} was not written. Lower the learning rates.")
+    _remove_checkpoint(folder)
+    folder.mkdir(parents=True)
+    try:
+        for name, arrays in groups.items():
+            if arrays:
+                with write_atomically(folder / name) as file:
+                    np.savez(file, allow_pickle=False, **arrays)
+        with write_atomically(folder / "tokenizer.tiktoken") as file:
+            file.write(checkpoint.tokenizer.serialize())
+        record = {
+            "format": _CHECKPOINT_FORMAT,
+            "config": asdict(checkpoint.config),
+            "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
+            "run": checkpoint.run,
+            "tokenizer": checkpoint.tokenizer.fingerprint,
+            "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
+        }
+        with write_atomically(folder / _MARKER) as file:
+            file.write(msgpack.packb(record))
+    except UserError:
+        _remove_checkpoint(folder)  # give a full disk its space back
+        raise
+
+
+def _npz_fingerprint(path: Path) -> str:
+    """From the archive's table of checksums, against which reading an array checks it."""
+    with zipfile.ZipFile(path) as archive:
+        return _digest(repr(sorted((entry.filename, entry.CRC) for entry in archive.infolist())).encode())
+
+
+def _remove_checkpoint(folder: Path) -> None:
+    if folder.exists():
+        (folder / _MARKER).unlink(missing_ok=True)  # first, so that a half-removed one does not count
+        shutil.rmtree(folder)
+
+
+def _step_folders(folder: Path) -> list[Path]:
+    """Newest first, whole or not."""
+    found = [path for path in folder.glob("step_*") if path.name[5:].isdigit() and path.is_dir()]
+    return sorted(found, key=lambda path: -int(path.name[5:]))
+
+
+def _checkpoint_folders(folder: Path) -> list[Path]:
+    return [path for path in (folder, *_step_folders(folder)) if (path / _MARKER).exists()]
+
+
+def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
+    record = msgpack.unpackb((folder / _MARKER).read_bytes())
+    if record["format"] > _CHECKPOINT_FORMAT:
+        raise UserError(f"{folder} has checkpoint format {record['format']}, which needs a newer jaxchat")
+    config = Config(**{field.name: record["config"][field.name] for field in fields(Config)})
+    try:
+        tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
+    except UserError as error:
+        raise ValueError(error) from None
+    if tokenizer.fingerprint != record["tokenizer"]:
+        raise ValueError("tokenizer.tiktoken is not the tokenizer that these weights were trained with")
+
+    def read(name: str) -> dict[str, np.ndarray]:
+        if _npz_fingerprint(folder / name) != record["files"][name]:
+            raise ValueError(f"{name} is not the file that was saved here")
+        with np.load(folder / name) as archive:
+            return dict(archive)
+
+    weights = read("weights.npz")
+    check_weights(config, weights)
+    base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
+    kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
+    fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
+    return Checkpoint(config, tokenizer, base, weights, kept, record["run"], fingerprint)
+
+
+def load_checkpoint(folder: Path, *, moments: bool = False) -> Checkpoint:
+    """The checkpoint in `folder`, or the newest sound one of the run in `folder`."""
+    candidates = _checkpoint_folders(folder)
+    for candidate in candidates:
+        try:
+            checkpoint = _read_checkpoint(candidate, moments)
+        except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
+            problem = f"{candidate} is damaged: " + (f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+            if candidate == candidates[-1]:
+                raise UserError(f"{problem}. There is no earlier checkpoint.") from None
+            log(f"{problem}. Trying the one before it.")
+        else:
+            if checkpoint.run["step"] < checkpoint.run["steps"]:
+                log(f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}")
+            return checkpoint
+    problem = "holds no checkpoint" if folder.exists() else "does not exist"
+    raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
+
+
+def load_model(checkpoint: Checkpoint, dtype: str | None = None) -> Model:
+    devices = choose_devices(checkpoint.config.head_dim, dtype)
+    params = _place(checkpoint.weights, _param_shapes(checkpoint.config, devices))
+    return make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+
+
+# ======================================================================================================================
+# 10. Training
+# ======================================================================================================================
+
+
+class State(NamedTuple):
+    params: Params
+    moments: optax.OptState
+
+
+class Schedule(NamedTuple):
+    """What changes from step to step. These are arguments of the compiled step, so resuming needs only the step."""
+
+    multiplier: float  # of every learning rate
+    momentum: float = 0.95  # Muon's
+    weight_decay: float = 0.0  # Muon's
+
+
+class Layout(NamedTuple):
+    """The shape of a step's batch."""
+
+    rows: int  # over all devices
+    length: int
+    at_once: int  # rows on one device in one microbatch
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.length
+
+
+def rows_at_once(devices: Devices, length: int) -> int:
+    """The default microbatch: what stays in a CPU's cache, or leaves room on a 32 GB chip at depth 24."""
+    return max(1, (512 if devices.on_cpu else 8192) // length)
+
+
+def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, flag: str) -> Layout:
+    """Spread `rows` over the devices and microbatches. `flag` names what sets the rows, for the error message."""
+    if rows % (devices.count * (at_once or 1)):
+        each = f" x --device-batch-size {at_once}" if at_once else ""
+        raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
+    return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
+
+
+def loss_and_gradients(config: Config, devices: Devices, at_once: int, params: Params, batch: Batch) -> tuple[Array, Params]:
+    """The weighted loss of a batch divided by its number of targets, and the gradients, sharded as `params` are.
+
+    Weights cross between devices once, before the microbatches, and gradients once, after them.
+    """
+    specs = jax.tree.map(lambda like: like.sharding.spec, _param_shapes(config, devices))
+
+    def add_microbatch(weights: Params, totals: tuple[Array, Params], micro: Batch) -> tuple[tuple[Array, Params], None]:
+        loss, sums = totals
+        body = {name: value for name, value in weights.items() if name not in ("tables", "lm_head")}
+        hidden, backward = jax.vjp(
+            lambda body, embeddings: forward(config, devices, body, micro.inputs, embeddings=embeddings)[0],
+            body,
+            _look_up(weights, micro.inputs),
+        )
+
+        def chunk_loss(lm_head: Array, hidden: Array, targets: Array, weights: Array) -> Array:
+            return (cross_entropy(logits(config, lm_head, hidden), targets) * weights).sum()
+
+        # Each chunk's gradient is taken while its logits exist, so they are neither stored nor computed twice.
+        def add_chunk(totals: tuple[Array, Array], chunk: list[Array]) -> tuple[tuple[Array, Array], Array]:
+            loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(weights["lm_head"], *chunk)
+            return (totals[0] + loss, totals[1] + d_head), d_hidden
+
+        chunks = _in_chunks(devices, hidden, micro.targets, micro.weights)
+        (loss, head), d_hidden = lax.scan(add_chunk, (loss, sums["lm_head"]), chunks)
+        d_body, d_embeddings = backward(d_hidden.reshape(hidden.shape))
+        # Scattering into float32 matters: in bfloat16, a token's gradient stops growing after 256 occurrences.
+        tables = {name: sums["tables"][name].at[micro.inputs].add(d.astype(jnp.float32)) for name, d in d_embeddings.items()}
+        body = jax.tree.map(jnp.add, {name: sums[name] for name in body}, d_body)
+        return (loss, body | {"tables": tables, "lm_head": head}), None
+
+    def reduce(total: Array, spec: P) -> Array:
+        return lax.psum_scatter(total, _AXIS, tiled=True) if _AXIS in spec else lax.psum(total, _AXIS)
+
+    # With check_vma off, JAX adds no sums over devices of its own.
+    @jax.shard_map(mesh=devices.mesh, in_specs=(P(), P(_AXIS)), out_specs=(P(), specs), check_vma=False)
+    def on_each_device(weights: Params, batch: Batch) -> tuple[Array, Params]:
+        count = lax.psum((batch.targets >= 0).sum(), _AXIS)
+        batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / jnp.maximum(count, 1))
+        microbatches = jax.tree.map(lambda array: array.reshape(-1, at_once, array.shape[1]), batch)
+        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape), weights)
+        (loss, sums), _ = lax.scan(functools.partial(add_microbatch, weights), zeros, microbatches)
+        return lax.psum(loss, _AXIS), jax.tree.map(reduce, sums, specs)
+
+    return on_each_device(_working_copy(devices, params), batch)
+
+
+def _state_shapes(config: Config, devices: Devices) -> State:
+    params = _param_shapes(config, devices)
+    moments = jax.eval_shape(make_optimizer(config, Rates(), devices.dtype).init, params)
+
+    def describe(like: Any) -> jax.ShapeDtypeStruct:
+        spec = like.sharding.spec if like.sharding else ()
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
+
+    return State(params, jax.tree.map(describe, moments))
+
+
+def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, seed: int = 0) -> State:
+    """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
+    shapes = _state_shapes(config, devices)
+    params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, devices, seed)
+    zeros = {name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()}
+    return State(params, _place(checkpoint.moments if checkpoint and checkpoint.moments else zeros, shapes.moments))
+
+
+def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: Layout) -> jax.stages.Compiled:
+    """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given."""
+    optimizer = make_optimizer(config, rates, devices.dtype)
+
+    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array]:
+        loss, gradients = loss_and_gradients(config, devices, layout.at_once, state.params, batch)
+        updates, moments = optimizer.update(
+            gradients, state.moments, state.params, momentum=schedule.momentum, weight_decay=schedule.weight_decay
+        )
+        # Muon would blow old momentum up to a full step, even when the batch has nothing to teach.
+        multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
+        return State(jax.tree.map(lambda w, update: w + multiplier * update, state.params, updates), moments), loss
+
+    state = _state_shapes(config, devices)
+    kinds = (jnp.int32, jnp.int32, jnp.float32)
+    batch = Batch(*(jax.ShapeDtypeStruct(layout.shape, kind, sharding=devices.sharding(_AXIS)) for kind in kinds))
+    outputs = jax.tree.map(lambda like: like.sharding, state), devices.sharding()
+    with jax.set_mesh(devices.mesh):
+        return jax.jit(train_step, donate_argnums=0, out_shardings=outputs).lower(state, batch, Schedule(1.0)).compile()
+
+
+@row_program
+def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch) -> tuple[Array, Array]:
+    hidden, _ = forward(config, devices, params, batch.inputs)
+    chunks = _in_chunks(devices, hidden, batch.targets)
+    losses = lax.map(lambda chunk: cross_entropy(logits(config, params["lm_head"], chunk[0]), chunk[1]), chunks)
+    return losses.reshape(batch.targets.shape), batch.targets
+
+
+def bits_per_byte(model: Model, rows: Sequence[Row], length: int, at_once: int) -> float:
+    """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count."""
+    # The last entry is the size of target -1.
+    sizes = np.array([*map(len, model.tokenizer.pieces), *[0] * (len(Special._fields) + 1)])
+    count = at_once * model.devices.count
+    nats = total_bytes = 0.0
+    for first in progress(range(0, len(rows), count), desc="validating", leave=False):
+        batch = make_batch(model.devices, rows[first : first + count], (count, length))
+        losses, targets = map(to_host, _row_losses(model.config, model.devices, model.params, batch))
+        nats += losses[sizes[targets] > 0].sum(dtype=np.float64)
+        total_bytes += sizes[targets].sum()
+    return float(nats / (math.log(2) * max(total_bytes, 1)))
+
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in the device's kind counts.
+_PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
+_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+
+
+def peak_flops(devices: Devices) -> float | None:
+    """Of all the devices together, or None for a kind that is not in the table."""
+    return next((peak * 1e12 * devices.count for name, peak in _PEAK_TFLOPS.items() if name in devices.kind), None)
+
+
+def checkpoint_bytes(config: Config) -> int:
+    """Weights and one moment for Muon's parameters, and two moments for AdamW's."""
+    return 4 * (3 * count_params(config) - count_params(config, "matrix"))
+
+
+def code_fingerprint() -> str:
+    """Of this file and the running script."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
+    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
+
+
+def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuse to carry on in `folder` if it was made in another way."""
+    changes = [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in before | now if before.get(key) != now.get(key)]
+    if changes:
+        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
+
+
+# These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
+_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "dtype", "coordinator", "num_hosts"}
+_NOT_RECIPE |= {"host_id", "save_every", "save_minutes", "eval_every", "eval_tokens", "eval_examples", "sample_every"}
+_KEPT_CHECKPOINTS = 2
+
+
+class Run:
+    """The bookkeeping of a training run: its folder, resuming, metrics, the progress bar and saving.
+
+        with Run(args, "sft", parent, data=fingerprint) as run:     # exits here if the run has finished before
+            state = run.start(...)
+            for step in run.steps():
+                state, loss = train_step(state, ...)
+                run.record(state, loss)
+            run.note(val_bpb=...)
+
+    Steps are counted from 0 in the loop. In files and messages, step N is the state after N updates.
+    """
+
+    def __init__(self, args: argparse.Namespace, stage: str, parent: Checkpoint | None, data: str) -> None:
+        self._args, self._stage, self._parent, self._folder = args, stage, parent, args.out
+        flags = {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in _NOT_RECIPE}
+        self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint} | flags
+        self._cleanup = contextlib.ExitStack()
+        self._line: dict[str, Any] = {}  # the newest step's metrics, written once nothing more can be added
+        self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
+        self._saving: Future[None] | None = None
+        self._stop_signal = 0
+        self._resumed: Checkpoint | None = None
+
+    def __enter__(self) -> "Run":
+        folder, parent = self._folder, self._args.parent
+        if (folder / _MARKER).exists() or (parent and folder.resolve() in (parent.resolve(), *parent.resolve().parents[:1])
+                                            and _checkpoint_folders(folder)):
+            raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
+        with contextlib.ExitStack() as cleanup:
+            if is_first_host():
+                cleanup.enter_context(lock_folder(folder))
+            if _checkpoint_folders(folder) and not self._args.overwrite:
+                self._resumed = load_checkpoint(folder, moments=True)
+                check_same_recipe(folder, self._resumed.run["recipe"], self._recipe)
+                if self._resumed.run["code"] != code_fingerprint():
+                    log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
+                if self._resumed.run["step"] == self._resumed.run["steps"] and (folder / "summary.json").exists():
+                    log(f"{self._stage}: {folder} is finished; nothing to do")
+                    raise SystemExit(0)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def start(self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int) -> State:
+        """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
+        self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
+        self._steps, self._tokens = steps, layout.rows * layout.length
+        resumed = self._resumed.run if self._resumed else {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
+        check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
+        self._step, self._line, self._seconds = resumed["step"], resumed["line"], resumed["seconds"]
+        log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens, {layout.at_once} row(s) at once on {devices}")
+        if self._step:
+            log(f"resuming from step {self._step}")
+        state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
+        self._resumed = self._parent = None
+        _on_any_host(False)  # every host has read the folder before the first one changes it
+        if is_first_host():
+            self._prepare_folder()
+        self._writer = self._cleanup.enter_context(ThreadPoolExecutor(1))
+        return state
+
+    def _prepare_folder(self) -> None:
+        """Check for space, and remove whatever lies past the step that the run starts from."""
+        held = sum(file.stat().st_size for folder in _step_folders(self._folder) for file in folder.iterdir())
+        needed, free = (_KEPT_CHECKPOINTS + 1) * checkpoint_bytes(self._config), shutil.disk_usage(self._folder).free
+        if free + held < needed:
+            raise UserError(f"checkpoints need {needed / 1e9:.2f} GB, but the disk of {self._folder} has {(free + held) / 1e9:.2f} GB")
+        (self._folder / "summary.json").unlink(missing_ok=True)
+        for folder in _step_folders(self._folder):
+            if int(folder.name[5:]) > self._step or not (folder / _MARKER).exists():
+                _remove_checkpoint(folder)
+        path = self._folder / "metrics.jsonl"
+        # The checkpoint carries its own step's line, so only those before it are kept.
+        earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self._step - 1)] if path.exists() else []
+        with write_atomically(path) as file:
+            file.writelines(earlier)
+        self._metrics = self._cleanup.enter_context(path.open("a", buffering=1))
+
+    def steps(self) -> Iterator[int]:
+        """The steps left to take. Meanwhile SIGTERM and Ctrl-C wait for the step's end; a second Ctrl-C does not."""
+
+        def on_signal(number: int, _: object) -> None:
+            if self._stop_signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._stop_signal = number
+
+        with contextlib.ExitStack() as handlers:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    handlers.callback(signal.signal, number, signal.signal(number, on_signal))
+            self._bar = handlers.enter_context(progress(total=self._steps, initial=self._step, desc=self._stage, unit="step"))
+            self._clock = self._saved_at = self._printed_at = time.monotonic()
+            yield from range(self._step, self._steps)
+
+    def record(self, state: State, loss: Array, **metrics: float) -> None:
+        """Log the step just taken, save if it is time, and stop if told to."""
+        self._settle()  # the step before: reading this one's loss now would leave the devices idle
+        self._step += 1
+        self._pending = loss, metrics
+        if self._saving and self._saving.done():
+            self._saving.result()
+        overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
+        stop, overdue = _on_any_host(self._stop_signal != 0, overdue)
+        every = self._args.save_every
+        if stop or overdue or self._step == self._steps or (every > 0 and self._step % every == 0):
+            self._save(state, wait=stop or self._step == self._steps)
+        if stop:
+            self._write_line()
+            log(f"stopped at step {self._step} and saved; run the same command again to carry on")
+            raise SystemExit(128 + (self._stop_signal or signal.SIGTERM))
+
+    def due(self, every: int) -> bool:
+        """Whether something done every `every` steps is due now. Follow it with `note`, so that it is not timed."""
+        if every <= 0 or not self._step or self._step % every:
+            return False
+        self._settle()
+        return True
+
+    def note(self, **metrics: Any) -> None:
+        """Add the results of an evaluation to the newest step's line."""
+        self._line |= metrics
+        for name, value in metrics.items():
+            shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
+            log(f"step {self._step}: {name}{shown}")
+        self._clock = time.monotonic()
+
+    def model(self, state: State) -> Model:
+        return make_model(self._config, self._tokenizer, self._devices, state.params)
+
+    def _settle(self) -> None:
+        """Wait for the newest step, and make its line."""
+        if not self._pending:
+            return
+        loss, metrics = float(self._pending[0]), self._pending[1]
+        self._pending = None
+        if self._step > 1:
+            self._write_line()
+        if not math.isfinite(loss):
+            raise UserError(f"the loss is {loss} at step {self._step}; earlier checkpoints are kept. Lower the learning rates.")
+        now = time.monotonic()
+        seconds, self._clock = now - self._clock, now
+        self._seconds += seconds
+        speed = self._tokens / seconds
+        self._line = {"step": self._step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self._line
+        status = [f"loss {loss:.4f}", *(f"{name} {value:.3f}" for name, value in metrics.items()), f"{speed:,.0f} tokens/s"]
+        if peak := peak_flops(self._devices):
+            self._line["mfu"] = speed * flops_per_token(self._config) / peak
+            status.append(f"MFU {self._line['mfu']:.1%}")
+        self._bar.set_postfix_str(", ".join(status), refresh=False)
+        self._bar.update()
+        if self._bar.disable and (now - self._printed_at >= 10 or self._step in (1, self._steps)):
+            left = tqdm.format_interval((self._steps - self._step) * self._seconds / self._step)
+            log(f"step {self._step}/{self._steps}: {', '.join(status)}, {left} left")
+            self._printed_at = now
+
+    def _write_line(self) -> None:
+        if is_first_host():
+            self._metrics.write(json.dumps(self._line) + "\n")
+        self._line = {}
+
+    def _save(self, state: State, wait: bool) -> None:
+        self._settle()
+        if self._saving:
+            self._saving.result()
+        # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
+        moments = state.moments if self._step < self._steps or self._stage == "pretrain" else {}
+        # One array at a time, so that no device ever holds the whole state.
+        arrays = [{name: to_host(array) for name, array in _named(tree).items()} for tree in (state.params, moments)]
+        run = {"stage": self._stage, "step": self._step, "steps": self._steps, "recipe": self._recipe}
+        run |= {"code": code_fingerprint(), "line": dict(self._line), "seconds": self._seconds}
+        if is_first_host():
+            os.fsync(self._metrics.fileno())
+            checkpoint = Checkpoint(self._config, self._tokenizer, self._base, arrays[0], arrays[1], run)
+            self._saving = self._writer.submit(self._write_checkpoint, checkpoint)
+            if wait:
+                self._saving.result()
+        self._clock = self._saved_at = time.monotonic()
+
+    def _write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        save_checkpoint(self._folder / f"step_{checkpoint.run['step']:06d}", checkpoint)
+        for folder in _step_folders(self._folder)[_KEPT_CHECKPOINTS:]:
+            _remove_checkpoint(folder)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._cleanup:
+            if error is None and is_first_host():
+                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._steps * self._tokens}
+                summary |= {"seconds": self._seconds, "devices": str(self._devices), "config": asdict(self._config)}
+                summary |= {"params": count_params(self._config), "jax": jax.__version__, "last": self._line}
+                self._write_line()
+                for folder in _step_folders(self._folder)[1:]:
+                    _remove_checkpoint(folder)
+                write_json(self._folder / "summary.json", summary)
+                log(f"{self._stage}: finished; the model is in {self._folder}")
+
+
+# ======================================================================================================================
+# 11. Generation
+# ======================================================================================================================
+
+
+class Sampling(NamedTuple):
+    max_tokens: int = 256  # the calculator's tokens count too
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | tuple[int, ...] = 0
+
+
+class Reply(NamedTuple):
+    tokens: list[int]  # with the end token, if the model wrote one
+    sampled: list[bool]  # False where the calculator's result was forced in
+
+
+def _sample(scores: Array, settings: Array, noise: Array) -> Array:
+    """A token for each row of `scores` (B, V). `settings` (B, 3) are data, so that changing them compiles nothing."""
+    temperature, top_k, top_p = settings.T[:, :, None]
+    best = scores.max(axis=-1, keepdims=True)
+    odds = jnp.exp((scores - best) / jnp.maximum(temperature, 1e-6))
+
+    def lowest_kept(amounts: Array, enough: Array) -> Array:
+        """The highest score such that the amounts at or above it are enough. Bisection is far faster than a sort."""
+
+        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (bounds[0] + bounds[1]) / 2
+            holds = jnp.where(scores >= middle, amounts, 0).sum(axis=-1, keepdims=True) >= enough
+            return jnp.where(holds, middle, bounds[0]), jnp.where(holds, bounds[1], middle)
+
+        return lax.fori_loop(0, 30, halve, (jnp.full_like(best, -_SOFT_CAP - 1), best + 1e-3))[0]
+
+    def keep(odds: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
+        return lax.cond(wanted.any(), lambda: jnp.where(scores >= lowest_kept(amounts, enough), odds, 0), lambda: odds)
+
+    def draw_token() -> Array:
+        kept = keep(odds, top_k > 0, jnp.ones(()), top_k)
+        kept = keep(kept, top_p < 1, kept, jnp.maximum(top_p, 1e-9) * kept.sum(axis=-1, keepdims=True))
+        cumulative = jnp.where(kept > 0, jnp.cumsum(kept, axis=-1), -1)
+        return jnp.argmax(cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True), axis=-1)
+
+    return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
+
+
+@row_program
+def prefill(config: Config, devices: Devices, params: Params, tokens: Array) -> Cache:
+    """The cache of right-padded `tokens` (B, T)."""
+    return forward(config, devices, params, tokens)[1]
+
+
+@row_program
+def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies: int = 1, capacity: int = 0) -> Cache:
+    """Repeat each row of a cache, and make room for `capacity` positions."""
+
+    def widen(array: Array) -> Array:
+        room = [(0, 0)] * array.ndim
+        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1])
+        return jnp.pad(jnp.repeat(array, copies, axis=0), room)
+
+    return jax.tree.map(widen, cache)
+
+
+@functools.partial(row_program, donate=[3])
+def _decode(
+    config: Config, devices: Devices, params: Params, cache: Cache, plan: Array, noise: Array, settings: Array
+) -> tuple[Cache, Array]:
+    """Take a burst of N steps without the host, and return the new tokens (B, N), with -1 past each row's last.
+
+    A row of `plan` holds a token, its position, how many more the row may take, and N tokens to force (-1 to sample).
+    A row pauses after an end token or a calculator call, for the host to deal with.
+    """
+    special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))
+    pauses = jnp.array([special.bos, special.assistant_end, special.python_end])
+    (token, position, allowed), forced = plan[:, :3].T, plan[:, 3:]
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, running, token, cache, written = carry
+        # A paused row writes junk past its end, which is overwritten before anything sees it.
+        hidden, cache = forward(config, devices, params, token[:, None], (cache, position + index))
+        drawn = _sample(logits(config, params["lm_head"], hidden[:, 0]), settings, noise[:, index])
+        token = jnp.where(forced[:, index] >= 0, forced[:, index], drawn)
+        written = written.at[:, index].set(jnp.where(running, token, -1))
+        return index + 1, running & (index + 1 < allowed) & ~jnp.isin(token, pauses), token, cache, written
+
+    start = 0, allowed > 0, token, cache, jnp.full_like(forced, -1)
+    return lax.while_loop(lambda carry: (carry[0] < forced.shape[1]) & carry[1].any(), step, start)[3:]
+
+
+def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
+    """The tokens to force after a reply that ends in <|python_end|>."""
+    special = tokenizer.special
+    opening = next((at for at in range(len(reply) - 2, -1, -1) if reply[at] >= special.bos), None)
+    if opening is None or reply[opening] != special.python_start:
+        return []
+    result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
+    return [] if result is None else [special.output_start, *tokenizer.encode(result), special.output_end]
+
+
+def stream(
+    model: Model, prompts: dict[int, list[int]], sampling: Sampling, samples: int = 1, burst: int = 4
+) -> Iterator[list[Reply]]:
+    """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
+
+    A prompt's key and the seed fix its random numbers, so that neither the batch nor the devices change a reply.
+    All hosts call this together, and all get every reply.
+    """
+    config, tokenizer, devices, params = model
+    special, limit = tokenizer.special, sampling.max_tokens
+    padded_rows = devices.count << (math.ceil(len(prompts) / devices.count) - 1).bit_length()
+    longest = max(map(len, prompts.values()))
+    tokens = np.zeros((padded_rows, bucket(longest)), np.int32)
+    for row, prompt in enumerate(prompts.values()):
+        tokens[row, : len(prompt)] = prompt
+    cache = prefill(config, devices, params, *split_rows(devices, tokens))
+    cache = _widen(config, devices, {}, cache, copies=samples, capacity=bucket(longest + limit))
+
+    B = padded_rows * samples
+    (settings,) = split_rows(devices, np.tile(np.float32([sampling.temperature, sampling.top_k, sampling.top_p]), (B, 1)))
+    starts = [prompt for prompt in prompts.values() for _ in range(samples)]
+    seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
+    randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
+    replies = [Reply([], []) for _ in starts]
+    forced: list[list[int]] = [[] for _ in starts]
+    running = list(range(len(starts)))
+    while running:
+        plan, noise = np.zeros((B, 3 + burst), np.int32), np.zeros((B, burst), np.float32)
+        for row in running:
+            done = len(replies[row].tokens)
+            last = (replies[row].tokens or starts[row])[-1]
+            plan[row] = [last, len(starts[row]) + done - 1, limit - done, *(forced[row] + [-1] * burst)[:burst]]
+            noise[row] = randoms[row][done : done + burst]
+        cache, written = _decode(config, devices, params, cache, *split_rows(devices, plan, noise), settings)
+        for row, new in zip(running, to_host(written)[running].tolist(), strict=True):
+            new = [token for token in new if token >= 0]
+            replies[row].tokens.extend(new)
+            replies[row].sampled.extend(at >= len(forced[row]) for at in range(len(new)))
+            is_call = new[-1] == special.python_end
+            forced[row] = _tool_output(tokenizer, replies[row].tokens) if is_call else forced[row][len(new) :]
+        ends = (special.bos, special.assistant_end)
+        running = [row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in ends]
+        yield replies
+
+
+def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
+    """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
+    config, devices = model.config, model.devices
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
+    token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
+    results: dict[int, list[Reply]] = {}
+    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar:
+        while left := order[len(results) :]:
+            prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
+            fitting = min(64, max(1, (2**25 if devices.on_cpu else 5 * 2**30) // prompt_bytes))
+            batch = left[: devices.count << (fitting.bit_length() - 1)]
+            *_, replies = stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16)
+            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
+            bar.update(len(batch))
+    return [results[index] for index in range(len(prompts))]
+
+
+def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
+    """The chance that at least one of k samples is right, for k = 1, 2, 4..., by the estimator of arXiv 2107.03374."""
+    n = len(verdicts[0])
+    sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
+    return {f"pass@{k}": float(np.mean([1 - math.comb(n - sum(v), k) / math.comb(n, k) for v in verdicts])) for k in sizes}
+
+
+def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:
+    """Greedy replies to the openings of a few conversations, for a person to read."""
+    openings = [next(turn for turn in row.messages if turn["role"] == "user") for row in conversations]
+    openings = [turn for turn in openings if len(turn["content"]) < 400]
+    openings = openings[:: max(1, len(openings) // count)][:count]
+    replies = generate(model, [model.tokenizer.prompt([turn]) for turn in openings], Sampling(48, temperature=0))
+    return [f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}" for turn, (reply,) in zip(openings, replies, strict=True)]
