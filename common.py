@@ -118,8 +118,11 @@ def run_script(main: Callable[[], None]) -> None:
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors take one line, and whose help shows the defaults."""
 
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
     def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
-        shown = "" if default is None else " (default: %(default)s)"
+        shown = "" if default in (None, []) else " (default: %(default)s)"
         self.add_argument(name, type=kind, default=default, help=help + shown, **options)
 
     def error(self, message: str) -> NoReturn:
@@ -146,11 +149,11 @@ def add_device_flags(parser: Parser) -> None:
     parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
 
 
-def training_parser(description: str | None, *, eval_every: int, needs_parent: bool = True) -> Parser:
+def training_parser(description: str | None, *, eval_every: int) -> Parser:
     """The flags of every stage that trains."""
-    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", required=needs_parent)
-    parser.flag("--out", Path, None, "the folder to write, or to resume in", required=needs_parent)
+    parser = Parser(description)
+    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", metavar="DIR")
+    parser.flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
     parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
     parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
     for group in ("embedding", "unembedding", "matrix", "scalar"):
@@ -279,7 +282,9 @@ def row_program(body: Callable[..., Any], donate: Sequence[int] = ()) -> Callabl
         spread = jax.shard_map(local, mesh=devices.mesh, in_specs=specs, out_specs=P(_AXIS), check_vma=False)
         return spread(params, *arrays)
 
-    return jax.jit(program, static_argnums=(0, 1), static_argnames=tuple(body.__kwdefaults__ or ()), donate_argnums=donate)
+    return jax.jit(
+        program, static_argnums=(0, 1), static_argnames=tuple(body.__kwdefaults__ or ()), donate_argnums=donate
+    )
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -357,12 +362,21 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return _digest(self.serialize())
 
-    def encode(self, text: str) -> list[int]:
+    def encode_to_array(self, text: str) -> np.ndarray:
         """The tokens of ordinary text: a special token's name gets no special treatment."""
         try:
-            return self._encoding.encode(text, disallowed_special=())
+            return self._encoding.encode_to_numpy(text, disallowed_special=())
+        except UnicodeEncodeError:
+            raise UserError("the text holds bytes that are not valid Unicode; pass it as UTF-8") from None
         except ValueError:  # tiktoken's matcher gives up on runs of about a million spaces
-            return self.encode(text[: len(text) // 2]) + self.encode(text[len(text) // 2 :])
+            if len(text) < 1000:
+                raise
+            return np.concatenate(
+                [self.encode_to_array(half) for half in (text[: len(text) // 2], text[len(text) // 2 :])]
+            )
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_to_array(text).tolist()
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoding.decode(tokens)
@@ -532,8 +546,8 @@ def fingerprint_files(files: Iterable[Path]) -> str:
     return _digest(b"".join(parallel_map(digest, files)))
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record of a file, with its place for error messages. Keys come in lower case; plain text is {"text": ...}."""
+def read_records(path: Path, text_key: str = "text") -> Iterator[tuple[str, Any]]:
+    """Each record of a file, with its place for error messages. Keys come in lower case; plain text gets `text_key`."""
     kind = _format(path)
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
@@ -541,7 +555,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Any]]:
                 rows = (row for rows in pq.ParquetFile(file).iter_batches(1024) for row in rows.to_pylist())
                 records: Iterable[tuple[int, Any]] = enumerate(rows, 1)
             elif kind in (".txt", ".md"):
-                records = _text_records(_as_text_file(file), path)
+                records = ((line, {text_key: text}) for line, text in _text_pieces(_as_text_file(file), path))
             elif kind in (".csv", ".tsv"):
                 records = _csv_records(_lines(_as_text_file(file), path), path)
             elif kind == ".json":
@@ -576,10 +590,10 @@ def _lines(text: IO[str], path: Path) -> Iterator[str]:
         yield _check_text(line, path, number)
 
 
-def _text_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+def _text_pieces(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
     line = 1
     while piece := text.read(_TEXT_PIECE) + text.readline(_TEXT_PIECE):
-        yield line, {"text": _check_text(piece, path, line).strip("\n")}
+        yield line, _check_text(piece, path, line).strip("\n")
         line += piece.count("\n")
 
 
@@ -597,7 +611,9 @@ def _csv_records(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings; quote text that holds {delimiter!r}")
+                    raise csv.Error(
+                        f"{len(cells)} fields under {len(names)} headings; quote text that holds {delimiter!r}"
+                    )
                 yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -774,7 +790,9 @@ def _download_file(url: str, path: Path, check: Callable[[Path], object], bar: t
 def _retry_after(header: str) -> float:
     """The header holds seconds or a date."""
     try:
-        return min(900.0, float(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time())
+        return min(
+            900.0, float(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
+        )
     except ValueError:
         return 0.0
 
@@ -857,7 +875,9 @@ def parse_messages(turns: Any) -> list[Message]:
             raise ValueError(f"message {number} has the role {name!r} where the {expected}'s turn should come")
         if isinstance(content, list):
             kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
-            if not all(isinstance(p, dict) and p.get("type") in kinds and isinstance(p.get("text"), str) for p in content):
+            if not all(
+                isinstance(p, dict) and p.get("type") in kinds and isinstance(p.get("text"), str) for p in content
+            ):
                 raise ValueError(f"each part of message {number} needs a text and a type among: {', '.join(kinds)}")
             if all(part["type"] == "text" for part in content):
                 content = "".join(part["text"] for part in content)
@@ -884,7 +904,10 @@ def _parse_conversation(record: Any) -> Conversation:
             question = _as_text(question, "the instruction or prompt")
             if str(record.get("input", "")).strip():
                 question += "\n\n" + _as_text(record["input"], "input")
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": _as_text(answer, "the reply")}]
+            turns = [
+                {"role": "user", "content": question},
+                {"role": "assistant", "content": _as_text(answer, "the reply")},
+            ]
         case _:
             found = f"the keys {list(record)}" if isinstance(record, dict) else f"{record!r:.40}"
             shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
@@ -897,7 +920,9 @@ def _parse_conversation(record: Any) -> Conversation:
     if not messages or messages[-1]["role"] != "assistant":
         raise ValueError("the assistant never speaks, so there is nothing to learn")
     last = messages[-1]["content"]
-    return Conversation(messages, last if isinstance(last, str) else "".join(p["text"] for p in last if p["type"] == "text"))
+    return Conversation(
+        messages, last if isinstance(last, str) else "".join(p["text"] for p in last if p["type"] == "text")
+    )
 
 
 def _file_conversations(files: Iterable[Path], parse: Callable[[Any], _T]) -> Iterator[_T]:
@@ -1060,7 +1085,12 @@ def _story(rng: random.Random, words: Sequence[str], steps: int) -> tuple[Conver
     expression = str(rng.randrange(2, 100))
     if rng.random() < 1 / 3:
         each = rng.randrange(2, 100)
-        told = [_vary(rng, f"{name} [has|buys] {expression} [boxes|bags|packs] [of {each} {things}|with {each} {things} each].")]
+        told = [
+            _vary(
+                rng,
+                f"{name} [has|buys] {expression} [boxes|bags|packs] [of {each} {things}|with {each} {things} each].",
+            )
+        ]
         expression, steps = f"{expression}*{each}", steps - 1
     else:
         told = [_vary(rng, f"{name} [has|had|starts with|owns] {expression} {things}.")]
@@ -1088,7 +1118,9 @@ def _spelling(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, s
 def _counting(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
     word = rng.choice(words)
     letter = rng.choice(word if rng.random() < 0.9 else "abcdefghijklmnopqrstuvwxyz")
-    asking = "[How many {x}[|'s] are [there |]in|Count the [letter |]{x} in|How many times is {x} in][| the word] {word}"
+    asking = (
+        "[How many {x}[|'s] are [there |]in|Count the [letter |]{x} in|How many times is {x} in][| the word] {word}"
+    )
     question = _as_typed(rng, _vary(rng, asking, x=letter, word=word))
     return _calculated(question, f"'{word}'.count('{letter}')"), f"{word} {letter}"
 
@@ -1182,16 +1214,10 @@ def load_mixture(
         log(f"{source.name}: {len(rows):,} conversations" + (f" x {source.repeat}" if source.repeat > 1 else ""))
         train += rows * source.repeat
     if not val:
-        raise UserError("there is only one prompt, so none can be held out for validation; add more, or give --val-data")
+        raise UserError(
+            "there is only one prompt, so none can be held out for validation; add more, or give --val-data"
+        )
     return train, val
-
-
-def add_mixture_flags(parser: Parser, default: Sequence[str], init_lr_frac: float) -> None:
-    """The flags of the three stages that learn from conversations."""
-    sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
-    parser.flag("--data", str, None, f"{sources} (default: {' '.join(default)})", nargs="+", metavar="SRC")
-    parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
-    parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, "multiplies every learning rate")
 
 
 # ======================================================================================================================
@@ -1285,10 +1311,19 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
             kept.append(example)
             cut += len(tokens) > context + 1
     dropped = len(conversations) - len(kept)
-    log(f"{name}: {len(kept):,} conversations; {cut:,} cut to the context of {context}, {dropped:,} dropped (no reply fits)")
+    log(
+        f"{name}: {len(kept):,} conversations; {cut:,} cut to the context of {context}, {dropped:,} dropped (no reply fits)"
+    )
     if not kept:
         raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
     return kept
+
+
+def shard_is_whole(folder: Path, shard: dict[str, Any], dtype: str) -> bool:
+    """Whether the two files of a manifest's entry are there, at their full size."""
+    sizes = {".tokens": shard["tokens"] * np.dtype(dtype).itemsize, ".lengths": shard["documents"] * 4}
+    paths = {folder / (shard["name"] + suffix): size for suffix, size in sizes.items()}
+    return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
 
 
 class Corpus:
@@ -1306,14 +1341,12 @@ class Corpus:
         self.fingerprint = _digest(json.dumps([manifest["tokenizer"], manifest[split]]).encode())
         self._shards: list[np.ndarray] = []
         self._length_files = [folder / f"{shard['name']}.lengths" for shard in manifest[split]]
-        for shard, lengths in zip(manifest[split], self._length_files, strict=True):
-            path, dtype = folder / f"{shard['name']}.tokens", np.dtype(manifest["dtype"])
-            if (path.stat().st_size, lengths.stat().st_size) != (shard["tokens"] * dtype.itemsize, shard["documents"] * 4):
-                raise UserError(f"{path} or its lengths file has the wrong size; run tok.py again to repair it")
-            self._shards.append(np.asarray(np.memmap(path, dtype, "r")))
+        for shard in manifest[split]:
+            if not shard_is_whole(folder, shard, manifest["dtype"]):
+                raise UserError(f"a file of {folder / shard['name']} is missing or cut; run tok.py again to repair it")
+            self._shards.append(np.asarray(np.memmap(folder / f"{shard['name']}.tokens", manifest["dtype"], "r")))
         self._starts = [0, *itertools.accumulate(map(len, self._shards))]
         self.size = self._starts[-1]
-        self.documents = sum(shard["documents"] for shard in manifest[split])
 
     def window(self, index: int, length: int) -> Row:
         """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
@@ -1461,12 +1494,16 @@ def init_params(config: Config, devices: Devices, seed: int) -> Params:
     keys = (jax.random.fold_in(jax.random.key(seed), index) for index in itertools.count())
     shapes = _param_shapes(config, devices)
     with jax.set_mesh(devices.mesh):
-        return jax.tree.map(lambda like, spec: _initial_values(next(keys), spec, like.sharding), shapes, param_specs(config))
+        return jax.tree.map(
+            lambda like, spec: _initial_values(next(keys), spec, like.sharding), shapes, param_specs(config)
+        )
 
 
 def _working_copy(devices: Devices, params: Params) -> Params:
     """All the weights on every device. Matrices are cast first, which halves the traffic."""
-    return jax.tree.map(lambda w: jax.reshard(w.astype(devices.dtype) if w.ndim == 2 else w, devices.sharding()), params)
+    return jax.tree.map(
+        lambda w: jax.reshard(w.astype(devices.dtype) if w.ndim == 2 else w, devices.sharding()), params
+    )
 
 
 class Model(NamedTuple):
@@ -1492,7 +1529,9 @@ class Cache(NamedTuple):
 
 def _norm(x: Array) -> Array:
     wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)).astype(x.dtype)
+    return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)).astype(
+        x.dtype
+    )
 
 
 def _linear(x: Array, weight: Array) -> Array:
@@ -1525,7 +1564,9 @@ def _blocked_attention(q: Array, k: Array, v: Array, window: int) -> Array:
     for first in range(0, T, size):
         last, oldest = min(first + size, T), max(0, first - window)
         distance = jnp.arange(first, last)[None, :, None] - jnp.arange(oldest, last)
-        blocks.append(_plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], distance, window))
+        blocks.append(
+            _plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], distance, window)
+        )
     return jnp.concatenate(blocks, axis=2)
 
 
@@ -1550,7 +1591,9 @@ def _attention(devices: Devices, q: Array, k: Array, v: Array, window: int) -> A
         local = (window, 0) if window < q.shape[2] - 1 else None
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
         # Without is_causal, cuDNN's window lets a position see the future (jax-ml/jax#39576).
-        y = jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn")
+        y = jax.nn.dot_product_attention(
+            q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn"
+        )
         return y.swapaxes(1, 2)
     return _blocked_attention(q, k, v, window)
 
@@ -1918,7 +1961,9 @@ def load_checkpoint(folder: Path, *, moments: bool = False) -> Checkpoint:
             log(f"{problem}. Trying the one before it.")
         else:
             if checkpoint.run["step"] < checkpoint.run["steps"]:
-                log(f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}")
+                log(
+                    f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}"
+                )
             return checkpoint
     problem = "holds no checkpoint" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
@@ -1973,14 +2018,18 @@ def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, f
     return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
 
 
-def loss_and_gradients(config: Config, devices: Devices, at_once: int, params: Params, batch: Batch) -> tuple[Array, Params]:
+def loss_and_gradients(
+    config: Config, devices: Devices, at_once: int, params: Params, batch: Batch
+) -> tuple[Array, Params]:
     """The weighted loss of a batch divided by its number of targets, and the gradients, sharded as `params` are.
 
     Weights cross between devices once, before the microbatches, and gradients once, after them.
     """
     specs = jax.tree.map(lambda like: like.sharding.spec, _param_shapes(config, devices))
 
-    def add_microbatch(weights: Params, totals: tuple[Array, Params], micro: Batch) -> tuple[tuple[Array, Params], None]:
+    def add_microbatch(
+        weights: Params, totals: tuple[Array, Params], micro: Batch
+    ) -> tuple[tuple[Array, Params], None]:
         loss, sums = totals
         body = {name: value for name, value in weights.items() if name not in ("tables", "lm_head")}
         hidden, backward = jax.vjp(
@@ -2001,7 +2050,9 @@ def loss_and_gradients(config: Config, devices: Devices, at_once: int, params: P
         (loss, head), d_hidden = lax.scan(add_chunk, (loss, sums["lm_head"]), chunks)
         d_body, d_embeddings = backward(d_hidden.reshape(hidden.shape))
         # Scattering into float32 matters: in bfloat16, a token's gradient stops growing after 256 occurrences.
-        tables = {name: sums["tables"][name].at[micro.inputs].add(d.astype(jnp.float32)) for name, d in d_embeddings.items()}
+        tables = {
+            name: sums["tables"][name].at[micro.inputs].add(d.astype(jnp.float32)) for name, d in d_embeddings.items()
+        }
         body = jax.tree.map(jnp.add, {name: sums[name] for name in body}, d_body)
         return (loss, body | {"tables": tables, "lm_head": head}), None
 
@@ -2036,7 +2087,9 @@ def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, 
     """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
     shapes = _state_shapes(config, devices)
     params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, devices, seed)
-    zeros = {name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()}
+    zeros = {
+        name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
+    }
     return State(params, _place(checkpoint.moments if checkpoint and checkpoint.moments else zeros, shapes.moments))
 
 
@@ -2069,14 +2122,14 @@ def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch) 
     return losses.reshape(batch.targets.shape), batch.targets
 
 
-def bits_per_byte(model: Model, rows: Sequence[Row], length: int, at_once: int) -> float:
+def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
     """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count."""
     # The last entry is the size of target -1.
     sizes = np.array([*map(len, model.tokenizer.pieces), *[0] * (len(Special._fields) + 1)])
-    count = at_once * model.devices.count
+    count = layout.at_once * model.devices.count
     nats = total_bytes = 0.0
     for first in progress(range(0, len(rows), count), desc="validating", leave=False):
-        batch = make_batch(model.devices, rows[first : first + count], (count, length))
+        batch = make_batch(model.devices, rows[first : first + count], (count, layout.length))
         losses, targets = map(to_host, _row_losses(model.config, model.devices, model.params, batch))
         nats += losses[sizes[targets] > 0].sum(dtype=np.float64)
         total_bytes += sizes[targets].sum()
@@ -2093,9 +2146,12 @@ def peak_flops(devices: Devices) -> float | None:
     return next((peak * 1e12 * devices.count for name, peak in _PEAK_TFLOPS.items() if name in devices.kind), None)
 
 
-def checkpoint_bytes(config: Config) -> int:
-    """Weights and one moment for Muon's parameters, and two moments for AdamW's."""
-    return 4 * (3 * count_params(config) - count_params(config, "matrix"))
+_KEPT_CHECKPOINTS = 2
+
+
+def checkpoint_space(config: Config) -> int:
+    """Bytes for the checkpoints kept and the one being written. Muon has one moment for a weight, and AdamW two."""
+    return (_KEPT_CHECKPOINTS + 1) * 4 * (3 * count_params(config) - count_params(config, "matrix"))
 
 
 def code_fingerprint() -> str:
@@ -2104,17 +2160,63 @@ def code_fingerprint() -> str:
     return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
 
 
+def note_changed_code(folder: Path, fingerprint: str) -> None:
+    if fingerprint != code_fingerprint():
+        log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
+
+
 def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     """Refuse to carry on in `folder` if it was made in another way."""
-    changes = [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in before | now if before.get(key) != now.get(key)]
+    changes = [
+        f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
     if changes:
         raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
 
 
+def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:
+    """The flags of the three stages that learn from conversations."""
+    parser = training_parser(description, eval_every=eval_every)
+    sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
+    parser.flag("--data", str, None, f"{sources} (default: {' '.join(mixture)})", nargs="+", metavar="SRC")
+    parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
+    parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, "multiplies every learning rate")
+    parser.add_argument("--download-only", action="store_true", help="fetch the data, and stop")
+    return parser
+
+
+def open_inputs(
+    args: argparse.Namespace, sources: Sequence[str], val_sources: Sequence[str], *, moments: bool = False
+) -> tuple[Checkpoint, str]:
+    """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data."""
+    if args.download_only:
+        fetch_sources([*sources, *val_sources])
+        raise SystemExit(0)
+    if not (args.parent and args.out):
+        raise UserError("--from and --out are required")
+    start_jax(args)
+    parent = load_checkpoint(args.parent, moments=moments)
+    fetch_sources(val_sources)
+    # Without --val-data, part of the data is held out, so that changes what is trained on.
+    return parent, fetch_sources(sources) + ("" if val_sources else " less a held-out part")
+
+
 # These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
-_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "dtype", "coordinator", "num_hosts"}
-_NOT_RECIPE |= {"host_id", "save_every", "save_minutes", "eval_every", "eval_tokens", "eval_examples", "sample_every"}
-_KEPT_CHECKPOINTS = 2
+_NOT_RECIPE = {
+    "out",
+    "parent",
+    "data",
+    "val_data",
+    "overwrite",
+    "device_batch_size",
+    "dtype",
+    "coordinator",
+    "num_hosts",
+}
+_NOT_RECIPE |= {"host_id", "save_every", "save_minutes", "eval_every", "eval_tokens", "eval_examples", "eval_samples"}
+_NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
 
 
 class Run:
@@ -2133,7 +2235,11 @@ class Run:
     def __init__(self, args: argparse.Namespace, stage: str, parent: Checkpoint | None, data: str) -> None:
         self._args, self._stage, self._parent, self._folder = args, stage, parent, args.out
         flags = {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in _NOT_RECIPE}
-        self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint} | flags
+        self._recipe = {
+            "the stage": stage,
+            "the data": data,
+            "the parent checkpoint": parent and parent.fingerprint,
+        } | flags
         self._cleanup = contextlib.ExitStack()
         self._line: dict[str, Any] = {}  # the newest step's metrics, written once nothing more can be added
         self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
@@ -2143,8 +2249,11 @@ class Run:
 
     def __enter__(self) -> "Run":
         folder, parent = self._folder, self._args.parent
-        if (folder / _MARKER).exists() or (parent and folder.resolve() in (parent.resolve(), *parent.resolve().parents[:1])
-                                            and _checkpoint_folders(folder)):
+        if (folder / _MARKER).exists() or (
+            parent
+            and folder.resolve() in (parent.resolve(), *parent.resolve().parents[:1])
+            and _checkpoint_folders(folder)
+        ):
             raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
         with contextlib.ExitStack() as cleanup:
             if is_first_host():
@@ -2152,24 +2261,27 @@ class Run:
             if _checkpoint_folders(folder) and not self._args.overwrite:
                 self._resumed = load_checkpoint(folder, moments=True)
                 check_same_recipe(folder, self._resumed.run["recipe"], self._recipe)
-                if self._resumed.run["code"] != code_fingerprint():
-                    log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
+                note_changed_code(folder, self._resumed.run["code"])
                 if self._resumed.run["step"] == self._resumed.run["steps"] and (folder / "summary.json").exists():
                     log(f"{self._stage}: {folder} is finished; nothing to do")
                     raise SystemExit(0)
             self._cleanup = cleanup.pop_all()
         return self
 
-    def start(self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int) -> State:
+    def start(
+        self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
+    ) -> State:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
         self._steps, self._tokens = steps, layout.rows * layout.length
         resumed = self._resumed.run if self._resumed else {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
         check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
-        self._step, self._line, self._seconds = resumed["step"], resumed["line"], resumed["seconds"]
-        log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens, {layout.at_once} row(s) at once on {devices}")
-        if self._step:
-            log(f"resuming from step {self._step}")
+        self.step, self._line, self._seconds = resumed["step"], resumed["line"], resumed["seconds"]
+        log(
+            f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens, {layout.at_once} row(s) at once on {devices}"
+        )
+        if self.step:
+            log(f"resuming from step {self.step}")
         state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
         self._resumed = self._parent = None
         _on_any_host(False)  # every host has read the folder before the first one changes it
@@ -2181,16 +2293,18 @@ class Run:
     def _prepare_folder(self) -> None:
         """Check for space, and remove whatever lies past the step that the run starts from."""
         held = sum(file.stat().st_size for folder in _step_folders(self._folder) for file in folder.iterdir())
-        needed, free = (_KEPT_CHECKPOINTS + 1) * checkpoint_bytes(self._config), shutil.disk_usage(self._folder).free
+        needed, free = checkpoint_space(self._config), shutil.disk_usage(self._folder).free
         if free + held < needed:
-            raise UserError(f"checkpoints need {needed / 1e9:.2f} GB, but the disk of {self._folder} has {(free + held) / 1e9:.2f} GB")
+            raise UserError(
+                f"checkpoints need {needed / 1e9:.2f} GB, but the disk of {self._folder} has {(free + held) / 1e9:.2f} GB"
+            )
         (self._folder / "summary.json").unlink(missing_ok=True)
         for folder in _step_folders(self._folder):
-            if int(folder.name[5:]) > self._step or not (folder / _MARKER).exists():
+            if int(folder.name[5:]) > self.step or not (folder / _MARKER).exists():
                 _remove_checkpoint(folder)
         path = self._folder / "metrics.jsonl"
         # The checkpoint carries its own step's line, so only those before it are kept.
-        earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self._step - 1)] if path.exists() else []
+        earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self.step - 1)] if path.exists() else []
         with write_atomically(path) as file:
             file.writelines(earlier)
         self._metrics = self._cleanup.enter_context(path.open("a", buffering=1))
@@ -2207,30 +2321,32 @@ class Run:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGINT):
                     handlers.callback(signal.signal, number, signal.signal(number, on_signal))
-            self._bar = handlers.enter_context(progress(total=self._steps, initial=self._step, desc=self._stage, unit="step"))
+            self._bar = handlers.enter_context(
+                progress(total=self._steps, initial=self.step, desc=self._stage, unit="step")
+            )
             self._clock = self._saved_at = self._printed_at = time.monotonic()
-            yield from range(self._step, self._steps)
+            yield from range(self.step, self._steps)
 
     def record(self, state: State, loss: Array, **metrics: float) -> None:
         """Log the step just taken, save if it is time, and stop if told to."""
         self._settle()  # the step before: reading this one's loss now would leave the devices idle
-        self._step += 1
+        self.step += 1
         self._pending = loss, metrics
         if self._saving and self._saving.done():
             self._saving.result()
         overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
         stop, overdue = _on_any_host(self._stop_signal != 0, overdue)
         every = self._args.save_every
-        if stop or overdue or self._step == self._steps or (every > 0 and self._step % every == 0):
-            self._save(state, wait=stop or self._step == self._steps)
+        if stop or overdue or self.step == self._steps or (every > 0 and self.step % every == 0):
+            self._save(state, wait=stop or self.step == self._steps)
         if stop:
             self._write_line()
-            log(f"stopped at step {self._step} and saved; run the same command again to carry on")
+            log(f"stopped at step {self.step} and saved; run the same command again to carry on")
             raise SystemExit(128 + (self._stop_signal or signal.SIGTERM))
 
     def due(self, every: int) -> bool:
         """Whether something done every `every` steps is due now. Follow it with `note`, so that it is not timed."""
-        if every <= 0 or not self._step or self._step % every:
+        if every <= 0 or not self.step or self.step % every:
             return False
         self._settle()
         return True
@@ -2240,7 +2356,7 @@ class Run:
         self._line |= metrics
         for name, value in metrics.items():
             shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
-            log(f"step {self._step}: {name}{shown}")
+            log(f"step {self.step}: {name}{shown}")
         self._clock = time.monotonic()
 
     def model(self, state: State) -> Model:
@@ -2252,24 +2368,30 @@ class Run:
             return
         loss, metrics = float(self._pending[0]), self._pending[1]
         self._pending = None
-        if self._step > 1:
+        if self.step > 1:
             self._write_line()
         if not math.isfinite(loss):
-            raise UserError(f"the loss is {loss} at step {self._step}; earlier checkpoints are kept. Lower the learning rates.")
+            raise UserError(
+                f"the loss is {loss} at step {self.step}; earlier checkpoints are kept. Lower the learning rates."
+            )
         now = time.monotonic()
         seconds, self._clock = now - self._clock, now
         self._seconds += seconds
         speed = self._tokens / seconds
-        self._line = {"step": self._step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self._line
-        status = [f"loss {loss:.4f}", *(f"{name} {value:.3f}" for name, value in metrics.items()), f"{speed:,.0f} tokens/s"]
+        self._line = {"step": self.step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self._line
+        status = [
+            f"loss {loss:.4f}",
+            *(f"{name} {value:.3f}" for name, value in metrics.items()),
+            f"{speed:,.0f} tokens/s",
+        ]
         if peak := peak_flops(self._devices):
             self._line["mfu"] = speed * flops_per_token(self._config) / peak
             status.append(f"MFU {self._line['mfu']:.1%}")
         self._bar.set_postfix_str(", ".join(status), refresh=False)
         self._bar.update()
-        if self._bar.disable and (now - self._printed_at >= 10 or self._step in (1, self._steps)):
-            left = tqdm.format_interval((self._steps - self._step) * self._seconds / self._step)
-            log(f"step {self._step}/{self._steps}: {', '.join(status)}, {left} left")
+        if self._bar.disable and (now - self._printed_at >= 10 or self.step in (1, self._steps)):
+            left = tqdm.format_interval((self._steps - self.step) * self._seconds / self.step)
+            log(f"step {self.step}/{self._steps}: {', '.join(status)}, {left} left")
             self._printed_at = now
 
     def _write_line(self) -> None:
@@ -2282,10 +2404,10 @@ class Run:
         if self._saving:
             self._saving.result()
         # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
-        moments = state.moments if self._step < self._steps or self._stage == "pretrain" else {}
+        moments = state.moments if self.step < self._steps or self._stage == "pretrain" else {}
         # One array at a time, so that no device ever holds the whole state.
         arrays = [{name: to_host(array) for name, array in _named(tree).items()} for tree in (state.params, moments)]
-        run = {"stage": self._stage, "step": self._step, "steps": self._steps, "recipe": self._recipe}
+        run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe}
         run |= {"code": code_fingerprint(), "line": dict(self._line), "seconds": self._seconds}
         if is_first_host():
             os.fsync(self._metrics.fileno())
@@ -2432,7 +2554,9 @@ def stream(
     cache = _widen(config, devices, {}, cache, copies=samples, capacity=bucket(longest + limit))
 
     B = padded_rows * samples
-    (settings,) = split_rows(devices, np.tile(np.float32([sampling.temperature, sampling.top_k, sampling.top_p]), (B, 1)))
+    (settings,) = split_rows(
+        devices, np.tile(np.float32([sampling.temperature, sampling.top_k, sampling.top_p]), (B, 1))
+    )
     starts = [prompt for prompt in prompts.values() for _ in range(samples)]
     seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
     randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
@@ -2479,7 +2603,9 @@ def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
     """The chance that at least one of k samples is right, for k = 1, 2, 4..., by the estimator of arXiv 2107.03374."""
     n = len(verdicts[0])
     sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
-    return {f"pass@{k}": float(np.mean([1 - math.comb(n - sum(v), k) / math.comb(n, k) for v in verdicts])) for k in sizes}
+    return {
+        f"pass@{k}": float(np.mean([1 - math.comb(n - sum(v), k) / math.comb(n, k) for v in verdicts])) for k in sizes
+    }
 
 
 def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:
@@ -2488,4 +2614,7 @@ def sample_replies(model: Model, conversations: Sequence[Conversation], count: i
     openings = [turn for turn in openings if len(turn["content"]) < 400]
     openings = openings[:: max(1, len(openings) // count)][:count]
     replies = generate(model, [model.tokenizer.prompt([turn]) for turn in openings], Sampling(48, temperature=0))
-    return [f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}" for turn, (reply,) in zip(openings, replies, strict=True)]
+    return [
+        f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}"
+        for turn, (reply,) in zip(openings, replies, strict=True)
+    ]

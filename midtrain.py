@@ -1,0 +1,82 @@
+"""Teach a base model the chat format, multiple choice and the calculator, on many conversations packed into rows.
+
+python midtrain.py --from runs/gpu/base --out runs/gpu/mid
+python midtrain.py --from runs/gpu/base --out runs/mine/mid --data chats.jsonl:x2 gsm8k identity:500
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+import common
+from common import log
+
+_MIXTURE = (
+    *("smoltalk", "mmlu:x3", "gsm8k:x4"),
+    *("spelling:100000", "counting:50000", "arithmetic:20000", "stories:5000", "identity:2000"),
+)
+_VALIDATION = ("smoltalk:test", "mmlu:test:5200", "gsm8k:test:420")
+
+
+def _schedule(step: int, steps: int, init_lr_frac: float) -> common.Schedule:
+    """Level for the first half, then down to nothing."""
+    return common.Schedule(init_lr_frac * min(1.0, 2 * (1 - step / steps)), momentum=0.85 + 0.1 * min(1.0, step / 300))
+
+
+def _pack(examples: list[common.Example], context: int, seed: int) -> list[common.Row]:
+    """Whole conversations, shuffled and then fitted into rows. What is left of a row is padding."""
+    shuffled = (examples[index] for index in np.random.default_rng(seed).permutation(len(examples)))
+    rows = list(common.best_fit(shuffled, context + 1, crop=False))
+    return [
+        rows[index] for index in np.random.default_rng(seed).permutation(len(rows))
+    ]  # best fit takes long ones first
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.8, eval_every=200)
+    parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
+    parser.flag("--eval-tokens", common.at_least(1), None, "tokens to validate on (default: those of 40 steps)")
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    sources, val_sources = args.data or _MIXTURE, args.val_data or (() if args.data else _VALIDATION)
+    parent, data = common.open_inputs(args, sources, val_sources, moments=True)
+    config, tokenizer, base = parent.config, parent.tokenizer, parent.base
+    devices = common.choose_devices(config.head_dim, args.dtype)
+    tokens = args.total_batch_size or base.total_batch_size
+    if tokens % config.context:
+        raise common.UserError(
+            f"--total-batch-size {tokens} must be a multiple of the context length, {config.context}"
+        )
+    layout = common.make_layout(
+        devices, tokens // config.context, config.context, args.device_batch_size, "--total-batch-size"
+    )
+    rates = base._replace(total_batch_size=tokens).tuning_rates(base.rates.with_flags(args))
+
+    with common.Run(args, "midtrain", parent, data) as run:
+        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed)
+        rows = _pack(common.render_all(train, tokenizer, config.context, "training"), config.context, args.seed)
+        val_rows = _pack(common.render_all(val, tokenizer, config.context, "validation"), config.context, seed=0)
+        val_rows = val_rows[: math.ceil((args.eval_tokens or 40 * tokens) / config.context)]
+        steps = args.num_iterations or math.ceil(len(rows) / layout.rows)
+        log(f"data: {len(rows):,} rows; {steps * layout.rows / len(rows):.2f} epochs")
+
+        state = run.start(config, tokenizer, base, devices, layout, steps)
+        train_step = common.compile_train_step(config, devices, rates, layout)
+        for step in run.steps():
+            if run.due(args.eval_every):
+                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+            drawn = [rows[index] for index in common.draw(len(rows), layout.rows, step, args.seed)]
+            batch = common.make_batch(devices, drawn, layout.shape)
+            state, loss = train_step(state, batch, _schedule(step, steps, args.init_lr_frac))
+            run.record(state, loss)
+        model = run.model(state)
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+
+
+if __name__ == "__main__":
+    common.run_script(main)

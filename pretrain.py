@@ -1,0 +1,398 @@
+"""Pretrain a base model on token files. Depth alone sets the width, the batch, the steps, the rates and the decay.
+
+python pretrain.py --data runs/gpu/tokens --out runs/gpu/base --depth 12
+python pretrain.py --depth 24 --target-param-data-ratio 8 --dry-run --target v6e-8
+python pretrain.py --import-nanochat model_005568.pt --tokenizer tokenizer.pkl --out runs/imported
+"""
+
+import argparse
+import collections
+import importlib.util
+import itertools
+import math
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+
+import common
+from common import Config, Row, UserError, log
+
+_SHAPE = {
+    "depth": 20,
+    "aspect_ratio": 64,
+    "head_dim": 128,
+    "kv_heads": None,
+    "max_seq_len": 2048,
+    "window_pattern": "SSSL",
+}
+_PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
+
+# ---- The recipe
+
+
+class _Plan(NamedTuple):
+    total_batch_size: int
+    steps: int
+    lr_scale: float
+    weight_decay: float
+
+
+def _make_config(
+    depth: int,
+    aspect_ratio: int,
+    head_dim: int,
+    kv_heads: int | None,
+    context: int,
+    vocab_size: int,
+    window_pattern: str,
+) -> Config:
+    heads = math.ceil(depth * aspect_ratio / head_dim)
+    return Config(depth, heads * head_dim, heads, kv_heads or heads, context, vocab_size, window_pattern.upper())
+
+
+def _plan(args: argparse.Namespace, config: Config) -> _Plan:
+    """Carry the settings that were tuned at depth 12 over to this model."""
+
+    def tokens_for(config: Config) -> int:
+        return int(args.target_param_data_ratio * common.count_params(config, "matrix", "lm_head"))
+
+    reference = _make_config(12, args.aspect_ratio, config.head_dim, None, config.context, config.vocab_size, "L")
+    growth = tokens_for(config) / tokens_for(reference)
+    # The best batch grows as tokens^0.383 (arXiv 2505.13738), and the rates as its square root.
+    best = 2 ** round(math.log2(common.REFERENCE_BATCH * growth**0.383))
+    batch = args.total_batch_size or common.round_up(best, config.context)
+    if batch % config.context:
+        raise UserError(f"--total-batch-size {batch} must be a multiple of the context length, {config.context}")
+    steps = args.num_iterations or tokens_for(config) // batch
+    if args.target_flops and not args.num_iterations:
+        steps = round(args.target_flops / (common.flops_per_token(config) * batch))
+    if steps < 1:
+        raise UserError(f"the run is shorter than one batch of {batch} tokens; lower --total-batch-size")
+    lr_scale = math.sqrt(batch / common.REFERENCE_BATCH)
+    # Decay keeps the same time scale relative to the length of the run (arXiv 2405.13698).
+    weight_decay = args.weight_decay * lr_scale * (tokens_for(reference) / tokens_for(config))
+    return _Plan(batch, steps, lr_scale, weight_decay)
+
+
+def _schedule(args: argparse.Namespace, plan: _Plan, step: int) -> common.Schedule:
+    descent = round(args.warmdown_ratio * plan.steps)
+    fallen = max(0, step - (plan.steps - descent)) / max(1, descent)  # from 0 to 1 along the descent
+    return common.Schedule(
+        multiplier=(step + 1) / args.warmup_steps
+        if step < args.warmup_steps
+        else 1 - fallen * (1 - args.final_lr_frac),
+        momentum=0.85 + 0.12 * step / 400 if step < 400 else 0.97 - 0.07 * fallen,
+        weight_decay=plan.weight_decay * (1 + math.cos(math.pi * step / plan.steps)) / 2,
+    )
+
+
+def _batches(corpus: common.Corpus, packing: str, layout: common.Layout, seed: int, first: int) -> Iterator[list[Row]]:
+    """The rows of each step from `first` on. They depend on nothing but the step, and hold views of the files."""
+    if packing == "keep":
+        windows = math.ceil(corpus.size / layout.length)
+        for step in itertools.count(first):
+            yield [corpus.window(index, layout.length) for index in common.draw(windows, layout.rows, step, seed)]
+    documents = itertools.chain.from_iterable(itertools.repeat(corpus))
+    rows = itertools.islice(common.best_fit(documents, layout.length + 1, crop=True), first * layout.rows, None)
+    while True:
+        yield list(itertools.islice(rows, layout.rows))
+
+
+def _describe_data(corpus: common.Corpus, packing: str, length: int, tokens: int) -> str:
+    kept = 1.0
+    if packing == "crop":  # judged by the first 20,000 documents
+        sample = list(itertools.islice(corpus, 20_000))
+        packed = sum(len(piece.tokens) for row in common.best_fit(sample, length + 1, crop=True) for piece in row)
+        kept = packed / sum(len(document.tokens) for document in sample)
+    epochs = tokens / (kept * corpus.size)
+    return f"data: {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; {epochs:.2f} epochs"
+
+
+def _samples(model: common.Model) -> list[str]:
+    prompts = [[model.tokenizer.special.bos, *model.tokenizer.encode(text)] for text in _PROMPTS]
+    replies = common.generate(model, prompts, common.Sampling(24, temperature=0))
+    return [text + model.tokenizer.decode(reply.tokens) for text, (reply,) in zip(_PROMPTS, replies, strict=True)]
+
+
+def _describe_plan(config: Config, plan: _Plan) -> str:
+    tokens = plan.steps * plan.total_batch_size
+    return (
+        f"model: depth {config.depth}, width {config.width}, {config.heads} heads of {config.head_dim} "
+        f"({config.kv_heads} key/value), context {config.context}, vocabulary {config.vocab_size:,}, "
+        f"windows {config.window_pattern}; {common.count_params(config):,} parameters\n"
+        f"plan: {plan.steps:,} steps of {plan.total_batch_size:,} tokens = {tokens:,} tokens, "
+        f"{tokens * common.flops_per_token(config):.3g} FLOPs; rates x {plan.lr_scale:.3f}, decay {plan.weight_decay:.3f}"
+    )
+
+
+# ---- A dry run
+
+# For each generation: the compiler's name for it, and the cores that a chip counts as in names such as v5p-16.
+_TPUS = {"v6e": ("v6e", 1), "v5e": ("v5litepod", 1), "v5p": ("v5p", 2)}
+
+
+def _target_devices(target: str) -> Sequence[Any]:
+    """Stand-ins for the chips of a TPU slice, which programs can be compiled for but not run on."""
+    match = re.fullmatch(r"(v6e|v5e|v5p)-(\d+)", target)
+    chips = int(match[2]) // _TPUS[match[1]][1] if match else 0
+    if not match or chips not in (4, 8, 16, 32, 64, 128, 256):
+        raise UserError(f"--target takes v6e-N, v5e-N or v5p-N for a slice of 4, 8, ... 256 chips, not {target!r}")
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError("--target needs the TPU compiler, which runs on any Linux machine: pip install 'jax[tpu]'")
+    generation = match[1]
+    sides = [2, 2, 1] if generation == "v5p" else [2, 2]
+    while math.prod(sides) < chips:
+        sides[max(at for at, side in enumerate(sides) if side == min(sides))] *= 2
+    # Told nothing, libtpu would ask a cloud metadata server what machine this is.
+    os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
+    os.environ["TPU_ACCELERATOR_TYPE"] = f"{_TPUS[generation][0]}-{match[2]}"
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # it cannot load a program for chips that are not here
+    per_host = (2, 4, 1) if sides == [2, 4] else (2, 2, 1)
+    name = f"{generation}:{'x'.join(map(str, sides))}"
+    return topologies.get_topology_desc(platform="tpu", topology_name=name, chips_per_host_bounds=per_host).devices
+
+
+def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layout: common.Layout, plan: _Plan) -> None:
+    sizes = {"the width": config.width, "the head size": config.head_dim, "the context": config.context}
+    sizes |= {"the key/value width": config.kv_heads * config.head_dim, "the vocabulary": config.vocab_size}
+    unit = 128 if "v5" in devices.kind else 256
+    padded = [f"{name} from {size} to {common.round_up(size, unit)}" for name, size in sizes.items() if size % unit]
+    lines = [
+        _describe_plan(config, plan),
+        f"disk: {common.checkpoint_space(config) / 1e9:.2f} GB for checkpoints while training, "
+        f"and {2 * plan.steps * plan.total_batch_size / 1e9:.2f} GB for one epoch of kept tokens",
+        f"padding: a TPU's matrix unit of {unit} x {unit} pads {', '.join(padded) or 'nothing'}",
+        f"step: {layout.rows // devices.count // layout.at_once} microbatch(es) of {layout.at_once} row(s) on {devices}",
+    ]
+    print(*lines, sep="\n", flush=True)
+    log("compiling the step; for a large model that takes minutes")
+    memory: Any = common.compile_train_step(config, devices, rates, layout).memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes if devices.on_cpu else memory.peak_memory_in_bytes
+    print(f"memory: {peak / 2**30:.2f} GiB per device, by the compiler's count")
+
+
+# ---- Importing from nanochat
+
+_RENAMED = (
+    (r"^_orig_mod\.|\.weight$", ""),
+    (r"^transformer\.wte", "tables.wte"),
+    (r"^value_embeds\.", "tables.value_"),
+    (r"^transformer\.h\.", "layers."),
+    (r"(attn|mlp)\.c_proj", r"\1_proj"),
+    (r"(attn|mlp)\.c_", ""),
+    (r"attn\.ve_gate", "value_gate"),
+)
+
+
+def _from_nanochat(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def rename(name: str) -> str:
+        for pattern, replacement in _RENAMED:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    return {rename(name): np.asarray(array, np.float32) for name, array in arrays.items()}
+
+
+def _unpickle(file: IO[bytes], stand_ins: dict[str, Any], load_storage: Any = None) -> Any:
+    """Read a pickle that can reach nothing but `stand_ins`, and so cannot run code."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if f"{module}.{name}" not in stand_ins:
+                raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is refused since it could run code")
+            return stand_ins[f"{module}.{name}"]
+
+        def persistent_load(self, reference: Any) -> Any:
+            return load_storage(*reference)
+
+    return Unpickler(file).load()
+
+
+def _read_pt(path: Path) -> dict[str, np.ndarray]:
+    """A state dict saved by torch: a zip with a pickle, and a file for each tensor's storage."""
+
+    def tensor(storage: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any) -> np.ndarray:
+        steps = [stride * storage.itemsize for stride in strides]
+        return np.ndarray(
+            shape, storage.dtype, storage.view(np.uint8), offset * storage.itemsize, steps
+        )  # checks bounds
+
+    stand_ins = {"collections.OrderedDict": collections.OrderedDict, "torch._utils._rebuild_tensor_v2": tensor}
+    stand_ins |= {"torch.FloatStorage": "float32", "torch.BFloat16Storage": "bfloat16", "torch.HalfStorage": "float16"}
+    with zipfile.ZipFile(path) as archive:
+        top = archive.namelist()[0].split("/")[0]
+
+        def load_storage(_: str, dtype: str, key: str, *__: Any) -> np.ndarray:
+            return np.frombuffer(archive.read(f"{top}/data/{key}"), jnp.dtype(dtype))
+
+        with archive.open(f"{top}/data.pkl") as file:
+            return _unpickle(file, stand_ins, load_storage)
+
+
+def _read_pickled_tokenizer(path: Path) -> common.Tokenizer:
+    with path.open("rb") as file:
+        saved = vars(_unpickle(file, {"tiktoken.core.Encoding": type("Fields", (), {})}))
+    tokenizer = common.tokenizer_from_ranks(saved["mergeable_ranks"], path)
+    special = {f"<|{name}|>": token for name, token in tokenizer.special._asdict().items()}
+    if (saved["pat_str"], saved["special_tokens"]) != (common.SPLIT_PATTERN, special):
+        raise ValueError("its split pattern or its special tokens are not nanochat's")
+    return tokenizer
+
+
+def _import_nanochat(args: argparse.Namespace) -> None:
+    model = args.import_nanochat
+    meta_path = model.with_name(model.stem.replace("model_", "meta_", 1) + ".json")
+    if not args.tokenizer:
+        raise UserError("--import-nanochat needs --tokenizer, the model's tokenizer.pkl or .tiktoken file")
+    path = args.tokenizer
+    try:
+        tokenizer = _read_pickled_tokenizer(path) if path.suffix.lower() == ".pkl" else common.load_tokenizer(path)
+        path = model
+        weights = _from_nanochat(dict(np.load(path)) if path.suffix.lower() == ".npz" else _read_pt(path))
+        path = meta_path
+        meta = common.read_json(path)
+        names = ("n_layer", "n_embd", "n_head", "n_kv_head", "sequence_len", "vocab_size", "window_pattern")
+        config = Config(*(meta["model_config"][name] for name in names))
+        path = model
+        common.check_weights(config, weights)
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        pickle.PickleError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise UserError(f"cannot import {path}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}") from None
+    if tokenizer.vocab_size != config.vocab_size:
+        raise UserError(f"{args.tokenizer} has {tokenizer.vocab_size} tokens, but the model has {config.vocab_size}")
+    base = common.Base(meta.get("total_batch_size") or 256 * config.context, common.Rates(), "crop")
+    run = {"stage": "import", "step": 0, "steps": 0, "recipe": {"the stage": "import"}, "code": ""}
+    with common.lock_folder(args.out):
+        others = sorted({path.name for path in args.out.iterdir()} - {".lock", *["step_000000"] * args.overwrite})
+        if others:
+            raise UserError(
+                f"{args.out} already holds {others[0]}; import into a new folder (--overwrite replaces an import)"
+            )
+        common.save_checkpoint(args.out / "step_000000", common.Checkpoint(config, tokenizer, base, weights, {}, run))
+    log(f"imported {common.count_params(config):,} parameters into {args.out}")
+
+
+# ---- The run
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.training_parser(__doc__, eval_every=250)
+    count, amount = common.at_least(1), common.at_least(0, float)
+    parser.flag("--data", Path, None, "a tokens folder from tok.py")
+    parser.flag("--depth", count, None, "layers (default: 20)")
+    parser.flag("--aspect-ratio", count, None, "width for each layer of depth (default: 64)")
+    parser.flag("--head-dim", count, None, "channels in a head (default: 128)")
+    parser.flag("--kv-heads", count, None, "key/value heads (default: one for each query head)")
+    parser.flag("--max-seq-len", count, None, "the context, in tokens (default: 2048)")
+    parser.flag(
+        "--window-pattern", str.upper, None, "Short and Long attention, repeated over the layers (default: SSSL)"
+    )
+    parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
+    parser.flag("--target-param-data-ratio", common.at_least(0.001, float), 12.0, "tokens to train on, per parameter")
+    parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
+    parser.flag("--weight-decay", amount, 0.28, "Muon's, before scaling")
+    parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
+    parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
+    parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
+    parser.flag(
+        "--packing", str, "keep", "keep every token, or crop documents as nanochat does", choices=["keep", "crop"]
+    )
+    parser.flag("--eval-tokens", count, None, "tokens to validate on (default: those of 40 steps)")
+    parser.flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 for the end only")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and the memory needed; needs no data")
+    parser.flag("--target", str, None, "with --dry-run: compile for a TPU slice such as v6e-8, v5e-16 or v5p-8")
+    parser.flag("--vocab-size", common.at_least(265), 32768, "for a --dry-run without --data")
+    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, with meta_N.json beside it", metavar="MODEL")
+    parser.flag("--tokenizer", Path, None, "with --import-nanochat: its .tiktoken or .pkl file")
+    args = parser.parse_args(argv)
+    if not args.dry_run and not (args.out and (args.data or args.import_nanochat)):
+        parser.error("--data and --out are required")
+    if (args.target and not args.dry_run) or (args.tokenizer and not args.import_nanochat):
+        parser.error("--target goes with --dry-run, and --tokenizer with --import-nanochat")
+    if max(args.warmdown_ratio, args.final_lr_frac) > 1:
+        parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
+    if not args.parent:
+        vars(args).update({name: default for name, default in _SHAPE.items() if getattr(args, name) is None})
+    return args
+
+
+def _inherit_shape(args: argparse.Namespace, parent: Config) -> Config:
+    """With --from, the weights fix the shape. Only the context and the windows may change."""
+    for name in ("depth", "head_dim", "kv_heads"):
+        if getattr(args, name) not in (None, getattr(parent, name)):
+            raise UserError(f"--{name.replace('_', '-')} must be {getattr(parent, name)}, as in --from, or be left out")
+    args.aspect_ratio = args.aspect_ratio or parent.width // parent.depth
+    if common.round_up(parent.depth * args.aspect_ratio, parent.head_dim) != parent.width:
+        raise UserError(f"--aspect-ratio must give a width of {parent.width}, as in --from, or be left out")
+    context, pattern = args.max_seq_len or parent.context, args.window_pattern or parent.window_pattern
+    return replace(parent, context=context, window_pattern=pattern)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    if args.import_nanochat:
+        return _import_nanochat(args)
+    common.start_jax(args)
+    corpus = common.Corpus(args.data, "train") if args.data else None
+    parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
+    if parent:
+        if corpus and corpus.tokenizer.fingerprint != parent.tokenizer.fingerprint:
+            cure = f"run tok.py with --tokenizer {args.parent}/step_*/tokenizer.tiktoken"
+            raise UserError(f"{args.data} was made with another tokenizer than the model's; {cure}")
+        config = _inherit_shape(args, parent.config)
+        args.total_batch_size = args.total_batch_size or common.round_up(parent.base.total_batch_size, config.context)
+    else:
+        vocab_size = corpus.tokenizer.vocab_size if corpus else args.vocab_size
+        shape = args.depth, args.aspect_ratio, args.head_dim, args.kv_heads, args.max_seq_len
+        config = _make_config(*shape, vocab_size, args.window_pattern)
+    plan = _plan(args, config)
+    base = common.Base(
+        plan.total_batch_size, (parent.base.rates if parent else common.Rates()).with_flags(args), args.packing
+    )
+    rates = base.rates.scaled(plan.lr_scale)
+    devices = common.choose_devices(config.head_dim, args.dtype, _target_devices(args.target) if args.target else None)
+    rows = plan.total_batch_size // config.context
+    layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size")
+    if args.dry_run or not corpus:
+        return _dry_run(config, devices, rates, layout, plan)
+
+    val_tokens = args.eval_tokens or 40 * plan.total_batch_size
+    val_rows = common.Corpus(args.data, "val").first_rows(val_tokens, config.context, args.packing)
+    with common.Run(args, "pretrain", parent, data=corpus.fingerprint) as run:
+        log(_describe_plan(config, plan))
+        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size))
+        state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)
+        train_step = common.compile_train_step(config, devices, rates, layout)
+        batches = _batches(corpus, args.packing, layout, args.seed, first=run.step)
+        for step in run.steps():
+            if run.due(args.eval_every):
+                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+            if run.due(args.sample_every):
+                run.note(samples=_samples(run.model(state)))
+            batch = common.make_batch(devices, next(batches), layout.shape)
+            state, loss = train_step(state, batch, _schedule(args, plan, step))
+            run.record(state, loss)
+        model = run.model(state)
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=_samples(model))
+
+
+if __name__ == "__main__":
+    common.run_script(main)

@@ -1,0 +1,72 @@
+"""Tune a model gently on a small set of whole conversations, one to a row, as it will meet them in chat.
+
+python sft.py --from runs/gpu/mid --out runs/gpu/sft
+python sft.py --from runs/gpu/mid --out runs/mine/sft --data chats.jsonl
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+import common
+from common import log
+
+_MIXTURE = (
+    *("arc-easy", "arc-challenge", "gsm8k", "smoltalk:10000"),
+    *("identity:500", "spelling:300", "counting:300", "arithmetic:300", "stories:100"),
+)
+_VALIDATION = ("smoltalk:test:2000",)
+_RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.02, eval_every=100)
+    parser.flag("--examples-per-step", common.at_least(1), 32, "conversations in a step")
+    parser.flag("--num-epochs", common.at_least(1), 1, "passes over the data, unless --num-iterations is given")
+    parser.flag(
+        "--eval-tokens", common.at_least(1), None, "tokens to validate on, with padding (default: those of 40 steps)"
+    )
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    sources, val_sources = args.data or _MIXTURE, args.val_data or (() if args.data else _VALIDATION)
+    parent, data = common.open_inputs(args, sources, val_sources)
+    config, tokenizer, base = parent.config, parent.tokenizer, parent.base
+    devices = common.choose_devices(config.head_dim, args.dtype)
+
+    with common.Run(args, "sft", parent, data) as run:
+        # The data are drawn with another seed than in midtraining, so that generated problems are new ones.
+        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 1)
+        examples = common.render_all(train, tokenizer, config.context, "training")
+        val_examples = common.render_all(val, tokenizer, config.context, "validation")
+        # One length for the whole run, since every other length would cost a compilation.
+        length = min(config.context, common.bucket(max(len(example.tokens) for example in examples + val_examples) - 1))
+        layout = common.make_layout(
+            devices, args.examples_per_step, length, args.device_batch_size, "--examples-per-step"
+        )
+        val_count = math.ceil(args.eval_tokens / length) if args.eval_tokens else 40 * layout.rows
+        val_rows = [
+            [val_examples[index]] for index in np.random.default_rng(0).permutation(len(val_examples))[:val_count]
+        ]
+        steps = args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows)
+        log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
+
+        state = run.start(config, tokenizer, base, devices, layout, steps)
+        train_step = common.compile_train_step(config, devices, base.tuning_rates(_RATES.with_flags(args)), layout)
+        for step in run.steps():
+            if run.due(args.eval_every):
+                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+            drawn = [[examples[index]] for index in common.draw(len(examples), layout.rows, step, args.seed)]
+            batch = common.make_batch(devices, drawn, layout.shape)
+            state, loss = train_step(state, batch, common.Schedule(args.init_lr_frac * (1 - step / steps)))
+            run.record(state, loss)
+        model = run.model(state)
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+
+
+if __name__ == "__main__":
+    common.run_script(main)
