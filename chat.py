@@ -3,17 +3,32 @@
 python chat.py --from runs/demo/rl                        chat in the terminal
 python chat.py --from runs/demo/rl -p "What is 6 * 7?"    print one reply
 python chat.py --from runs/demo/base --raw -p "We must"   continue a text
+python chat.py --from runs/demo/rl --serve                serve a chat page and OpenAI's API
 """
 
 import argparse
 import codecs
 import contextlib
+import hmac
+import itertools
+import json
+import os
+import queue
 import random
 import re
+import select
+import socket
 import sys
+import threading
+import time
+import traceback
+import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import common
 from common import Model, Sampling, UserError
@@ -109,8 +124,8 @@ def _reply(
             held, count = held[safe:], count + 1
 
 
-def _seed(given: int | None) -> int:
-    return random.getrandbits(64) if given is None else given % 2**64
+def _seed(args: argparse.Namespace) -> int:
+    return random.getrandbits(64) if args.seed is None else args.seed
 
 
 # ======================================================================================================================
@@ -120,7 +135,7 @@ def _seed(given: int | None) -> int:
 
 def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], question: str) -> list[_Turn]:
     """Print the reply as it comes, and return the history with this turn in it."""
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, _seed(args.seed))
+    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, _seed(args))
     if args.raw:
         prompt, dropped = _raw_prompt(model, sampling, question), len(history)
     else:
@@ -177,8 +192,343 @@ def _piped_prompt() -> str:
         raise UserError("standard input is not UTF-8 text; convert it, or use -p") from None
 
 
+# ======================================================================================================================
+# The server
+# ======================================================================================================================
+
+_MAX_BODY = 2**20  # bytes
+_MAX_REQUESTS = 32  # running or waiting
+_MAX_REPLY = 1024  # tokens, unless --max-tokens is higher
+_PATIENCE = 30  # seconds for which a client may send or read nothing
+
+_HONOURED = "stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens"
+_IGNORED = "model user metadata store"  # they have no bearing on the reply
+# Many clients always send these. They are accepted at the value that changes nothing.
+_NEUTRAL: dict[str, Any] = {"n": 1, "best_of": 1, "echo": False, "frequency_penalty": 0, "presence_penalty": 0}
+_NEUTRAL |= {"logprobs": False, "logit_bias": {}, "tools": [], "response_format": {"type": "text"}}
+
+
+class _Request(NamedTuple):
+    prompt: list[int]
+    dropped: int  # turns
+    sampling: Sampling
+    stops: list[str]
+    stream: bool
+    stream_usage: bool
+
+
+def _field(record: Any, name: str, kind: Any, default: Any = None, between: tuple[int, int] | None = None) -> Any:
+    """A checked field of a JSON object, where null is the same as absent. With no default it is required."""
+    value = record.get(name) if isinstance(record, dict) else None
+    if value is None and default is not None:
+        return default
+    if not isinstance(value, kind) or (between and (isinstance(value, bool) or not between[0] <= value <= between[1])):
+        limits = f", from {between[0]} to {between[1]}" if between else ""
+        raise UserError(f"'{name}' must be given as {getattr(kind, '__name__', kind)}{limits}")
+    return value
+
+
+def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[list[_Turn], str]:
+    """The turns and the system message."""
+    system: list[str] = []
+    texts: list[str] = []
+    for index, message in enumerate(messages):
+        role, content = _field(message, "role", str), _field(message, "content", str | list)
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if message.get("tool_calls") or any(_field(part, "type", str) != "text" for part in parts):
+            raise UserError(f"messages[{index}] holds something other than text, which is not supported")
+        is_system = role in ("system", "developer") and not texts
+        if not is_system and role != (expected := "assistant" if len(texts) % 2 else "user"):
+            raise UserError(f"messages[{index}] has the role {role!r} where the {expected}'s turn should come")
+        (system if is_system else texts).append("".join(_field(part, "text", str) for part in parts))
+    if len(texts) % 2 == 0:
+        raise UserError("'messages' must end with a message from the user")
+    answers = [*(_answer_tokens(tokenizer, text) for text in texts[1::2]), []]
+    return list(map(_Turn, texts[::2], answers)), "\n\n".join(system)
+
+
+def _answer_tokens(tokenizer: common.Tokenizer, text: str) -> list[int]:
+    """Undo `_shown`, so that the model sees its earlier calls as calls."""
+    spans = re.split(r"\[calculator: ([^\[\]]{0,500}) = ([^\[\] ]+)\] ?", text)
+    parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
+    content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
+    return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
+
+
+def _read_request(model: Model, args: argparse.Namespace, data: bytes, is_chat: bool) -> _Request:
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"the body is not valid JSON: {error}") from None
+    subject, kind = ("messages", list) if is_chat else ("prompt", str)
+    source = _field(body, subject, kind)
+    for name, value in body.items():
+        if name not in f"{subject} {_HONOURED} {_IGNORED}".split() and value not in (None, _NEUTRAL.get(name)):
+            raise UserError(f"'{name}' is not supported; leave it out")
+    limit = _field(body, "max_tokens", int, args.max_tokens, (1, 2**31))
+    sampling = Sampling(
+        min(_field(body, "max_completion_tokens", int, limit, (1, 2**31)), max(args.max_tokens, _MAX_REPLY)),
+        _field(body, "temperature", float | int, args.temperature, (0, 2)),
+        _field(body, "top_k", int, args.top_k, (0, 2**31)),
+        _field(body, "top_p", float | int, args.top_p, (0, 1)),
+        _field(body, "seed", int, _seed(args), (-(2**63), 2**64)) % 2**64,
+    )
+    stop = _field(body, "stop", str | list, [])
+    stops = [stop] if isinstance(stop, str) else stop
+    if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
+        raise UserError("'stop' takes up to 16 strings, none of them empty")
+    if is_chat:
+        prompt, dropped = _chat_prompt(model, sampling, *_read_messages(model.tokenizer, source))
+    else:
+        prompt, dropped = _raw_prompt(model, sampling, source), 0
+    stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
+    return _Request(prompt, dropped, sampling, stops, _field(body, "stream", bool, False), stream_usage)
+
+
+class _Server(ThreadingHTTPServer):
+    """A thread for each connection, and one that runs the model. That one never waits on a client."""
+
+    request_queue_size = 128
+
+    def __init__(self, model: Model, args: argparse.Namespace) -> None:
+        self.model, self.args, self.started = model, args, int(time.time())
+        self.worker, self.places = ThreadPoolExecutor(1), threading.Semaphore(_MAX_REQUESTS)
+        try:
+            super().__init__((args.host, args.port), _Handler)
+        except (OSError, OverflowError) as error:
+            raise UserError(f"cannot listen on {args.host}:{args.port}: {error}. Change --host or --port.") from None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = _PATIENCE
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # the client has left or stalled
+            super().handle()
+            # Closing with a refused body unread would reset the connection, and the client would miss the refusal.
+            self.connection.shutdown(socket.SHUT_WR)
+            for _ in range(64):
+                self.rfile.read(_MAX_BODY)
+
+    def send(self, status: int, kind: str, body: str = "", dropped: int = 0) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", f"{kind}; charset=utf-8")
+        self.send_header("X-Frame-Options", "DENY")
+        if dropped:
+            self.send_header("X-Dropped-Turns", str(dropped))
+        if body:
+            self.send_header("Content-Length", str(len(body.encode())))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def send_event(self, record: dict[str, Any]) -> None:
+        self.wfile.write(f"data: {json.dumps(record)}\n\n".encode())
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        self.send(code, "application/json", json.dumps(_error(code, message)))
+
+    def refusal(self) -> tuple[int, str] | None:
+        """What can be held against a request before its body is read."""
+        args, host, length = self.server.args, self.headers.get("Host", ""), self.headers.get("Content-Length", "")
+        if self.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
+            return 403, "requests from another site's pages are refused"
+        # Another site can point its own name at this address, and then pass for the same origin. It lacks the key.
+        if not args.api_key and not re.fullmatch(r"(localhost|[\d.]+|\[[\da-f:]+\])(:\d+)?", host.lower()):
+            return 403, "reach this server as localhost or by its IP address, or start it with --api-key"
+        given, wanted = self.headers.get("Authorization", ""), f"Bearer {args.api_key}"
+        if args.api_key and self.path.startswith("/v1/") and not hmac.compare_digest(given.encode(), wanted.encode()):
+            return 401, "the API key is missing or wrong"
+        if self.command == "GET":
+            return None
+        if self.headers.get_content_type() != "application/json":
+            return 415, "send the body with Content-Type: application/json"
+        if not re.fullmatch("[0-9]{1,18}", length):
+            return 411, "send the body with a Content-Length"
+        return (413, f"the body is larger than {_MAX_BODY} bytes") if int(length) > _MAX_BODY else None
+
+    def do_GET(self) -> None:
+        if refusal := self.refusal():
+            return self.send_error(*refusal)
+        card = {"id": "jaxchat", "object": "model", "created": self.server.started, "owned_by": "jaxchat"}
+        match self.command, self.path.partition("?")[0]:
+            case "GET", "/":
+                self.send(200, "text/html", _PAGE)
+            case "GET", "/v1/models":
+                self.send(200, "application/json", json.dumps({"object": "list", "data": [card]}))
+            case "GET", "/v1/models/jaxchat":
+                self.send(200, "application/json", json.dumps(card))
+            case "POST", "/v1/chat/completions" | "/v1/completions" as path:
+                self.complete(is_chat="chat" in path)
+            case _:
+                self.send_error(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
+
+    do_POST = do_GET
+
+    def complete(self, is_chat: bool) -> None:
+        server, data = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        try:
+            request = _read_request(server.model, server.args, data, is_chat)
+        except UserError as error:
+            return self.send_error(400, str(error))
+        if not server.places.acquire(blocking=False):
+            return self.send_error(429, f"{_MAX_REQUESTS} requests are already in the queue; try again soon")
+        ready: queue.SimpleQueue[_Piece] = queue.SimpleQueue()
+        unwanted = threading.Event()
+
+        def generate() -> None:
+            for piece in _reply(server.model, request.prompt, request.sampling, request.stops, _MAX_REPLY):
+                ready.put(piece)
+                if unwanted.is_set():
+                    return
+
+        job = server.worker.submit(generate)
+        job.add_done_callback(lambda _: server.places.release())
+        try:
+            self.respond(request, is_chat, self.receive(job, ready))
+        except OSError:
+            raise
+        except Exception as error:
+            common.log(traceback.format_exc())
+            message = f"generation failed: {error}"
+            self.send_event(_error(500, message)) if request.stream else self.send_error(500, message)
+        finally:
+            unwanted.set()
+            job.cancel()
+
+    def receive(self, job: Future[None], ready: queue.SimpleQueue[_Piece]) -> Iterator[_Piece]:
+        """A job's pieces, for as long as the client is there."""
+        while not job.done() or not ready.empty():
+            if select.select([self.connection], [], [], 0)[0] and not self.connection.recv(4096):
+                raise ConnectionAbortedError
+            with contextlib.suppress(queue.Empty):
+                yield (piece := ready.get(timeout=0.1))
+                if piece.finish:
+                    return
+        job.result()  # it ended with no last piece, so this raises its error
+
+    def respond(self, request: _Request, is_chat: bool, pieces: Iterator[_Piece]) -> None:
+        kind = "text_completion" if not is_chat else "chat.completion.chunk" if request.stream else "chat.completion"
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": "jaxchat"}
+
+        def record(text: str, finish: str | None, has_role: bool) -> dict[str, Any]:
+            message = {"role": "assistant", "content": text} if has_role else {"content": text}
+            said = {"delta" if request.stream else "message": message} if is_chat else {"text": text}
+            return head | {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish}]}
+
+        if request.stream:
+            self.send(200, "text/event-stream", dropped=request.dropped)
+        texts: list[str] = []
+        for piece in pieces:
+            if request.stream:
+                self.send_event(record(piece.text, piece.finish, has_role=not texts))
+            texts.append(piece.text)
+        read, written = len(request.prompt), len(texts)
+        usage = {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
+        if not request.stream:
+            whole = record("".join(texts), piece.finish, has_role=True) | usage
+            return self.send(200, "application/json", json.dumps(whole), request.dropped)
+        if request.stream_usage:
+            self.send_event(head | {"choices": []} | usage)
+        self.wfile.write(b"data: [DONE]\n\n")
+
+
+def _error(status: int, message: str | None) -> dict[str, Any]:
+    kind = "server_error" if status == 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": HTTPStatus(status).name.lower()}}
+
+
+def _serve(model: Model, args: argparse.Namespace) -> None:
+    with _Server(model, args) as server:
+        url = f"http://{args.host}:{server.server_port}"
+        common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
+        try:
+            server.serve_forever()
+        finally:
+            server.worker.shutdown(wait=False, cancel_futures=True)
+
+
+_PAGE = r"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>jaxchat</title><link rel="icon" href="data:,">
+<meta name="viewport" content="width=device-width, initial-scale=1, interactive-widget=resizes-content">
+<style>
+  :root { color-scheme: light dark; --accent: #2f6f62; --soft: #8882 }
+  body { margin: 0 auto; max-width: 46rem; height: 100dvh; display: flex; flex-direction: column;
+    font: 1rem/1.55 system-ui, sans-serif; background: light-dark(#fbfaf7, #191b1a) }
+  header, form { display: flex; gap: .5rem; padding: 1rem; align-items: center }
+  h1 { flex: 1; margin: 0; font-size: 1.2rem }
+  main { flex: 1; overflow-y: auto; padding: 0 1rem; display: flex; flex-direction: column; gap: .9rem }
+  main:empty::before { content: "Ask something. A small model is often wrong."; margin: auto; opacity: .6 }
+  p { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
+  p:empty::before { content: "…" }
+  .user { align-self: end; max-width: 80%; padding: .5rem .9rem; border-radius: 1rem; background: var(--soft) }
+  .notice { font-size: .85rem; color: light-dark(#94530c, #e0aa66) }
+  textarea, input, button { font: inherit; padding: .55rem .9rem; border: 1px solid #8886; border-radius: .8rem }
+  textarea, input { flex: 1; min-width: 0; resize: none; field-sizing: content; max-height: 30dvh }
+  button { background: none; cursor: pointer }
+  #send { width: 5rem; border-color: var(--accent); background: var(--accent); color: white; align-self: end }
+</style>
+<header><h1>jaxchat</h1><input id="key" type="password" placeholder="API key" aria-label="API key" hidden>
+  <button onclick="location.reload()">New chat</button></header>
+<main id="log" aria-live="polite"></main>
+<form id="form"><textarea id="box" rows="1" placeholder="Message" aria-label="Message" autofocus></textarea>
+  <button id="send">Send</button></form>
+<script>
+const messages = [];
+let running = null;
+function show(kind, text, line = log.appendChild(document.createElement("p"))) {
+  Object.assign(line, {className: kind, textContent: text}).scrollIntoView({block: "end"});
+  return line;
+}
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", chunk; !(chunk = await reader.read()).done;) {
+    const lines = (rest + chunk.value).split("\n\n");
+    rest = lines.pop();
+    for (const line of lines) { if (line == "data: [DONE]") return; yield JSON.parse(line.slice(6)); }
+  }
+  throw Error("the connection was lost");
+}
+async function ask(question, line) {
+  const response = await fetch("v1/chat/completions", {method: "POST", signal: running.signal,
+    headers: {"Content-Type": "application/json", Authorization: "Bearer " + key.value},
+    body: JSON.stringify({messages: [...messages, question], stream: true})});
+  if (response.status == 401) key.hidden = false;
+  if (!response.ok) throw (await response.json()).error;
+  const dropped = messages.splice(0, 2 * response.headers.get("X-Dropped-Turns")).length;
+  for await (const {choices, error} of events(response)) {
+    if (error) throw error;
+    show("assistant", line.textContent + choices[0].delta.content, line);
+    if (choices[0].finish_reason == "length") show("notice", "The reply was cut at the token limit.");
+  }
+  if (dropped) show("notice", "Older turns were dropped to fit the model's context.");
+}
+form.onsubmit = async event => {
+  event.preventDefault();
+  if (running || !box.value.trim()) return running?.abort();
+  const question = {role: "user", content: box.value.trim()};
+  const asked = show("user", question.content), line = show("assistant", "");
+  [running, box.value, send.textContent] = [new AbortController(), "", "Stop"];
+  await ask(question, line).catch(error => show("notice", running.signal.aborted ? "Stopped." : error.message));
+  if (line.textContent) messages.push(question, {role: "assistant", content: line.textContent});
+  else { asked.remove(); line.remove(); box.value ||= question.content; }
+  [running, send.textContent] = [null, "Send"];
+};
+box.onkeydown = event => {
+  if (event.key != "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!running) form.requestSubmit();
+};
+</script></html>
+"""
+
+# ======================================================================================================================
+# Command line
+# ======================================================================================================================
+
+
 def _parse_args() -> argparse.Namespace:
-    parser = common.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.Parser(__doc__)
     parser.flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat format")
@@ -188,7 +538,17 @@ def _parse_args() -> argparse.Namespace:
     parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
     parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
     parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    parser.add_argument("--serve", action="store_true", help="serve a chat page and OpenAI's API")
+    parser.flag("--host", str, "127.0.0.1", "the address to serve on")
+    parser.flag("--port", common.at_least(0), 8000, "the port to serve on; 0 for any free one")
+    parser.add_argument(
+        "--api-key", default=os.environ.get("JAXCHAT_API_KEY"), help="default: $JAXCHAT_API_KEY, if set"
+    )
     args = parser.parse_args()
+    if args.serve and (args.prompt or args.raw):
+        parser.error("--serve goes with neither -p nor --raw")
+    if args.serve and args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
+        parser.error("the API key must be one or more ASCII characters, with no spaces")
     if args.top_p > 1:
         parser.error("--top-p is a probability, from 0 to 1")
     return args
@@ -197,11 +557,13 @@ def _parse_args() -> argparse.Namespace:
 def main() -> None:
     args = _parse_args()
     checkpoint = common.load_checkpoint(args.parent)
-    questions = args.prompt or ([] if sys.stdin.isatty() else [_piped_prompt()])
+    questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
     if not args.raw and not all(question.strip() for question in questions):
         raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
     common.start_jax()
     model = common.load_model(checkpoint, args.dtype)
+    if args.serve:
+        return _serve(model, args)
     if not questions:
         return _converse(model, args)
     history: list[_Turn] = []
