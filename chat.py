@@ -24,7 +24,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -161,7 +161,7 @@ def _converse(model: Model, args: argparse.Namespace) -> None:
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
     commands = "/clear starts again, /quit or Ctrl-D leaves, and Ctrl-C stops a reply."
-    common.log(f"jaxchat, depth {model.config.depth}, context {model.config.context}. {commands}")
+    common.log(f"jaxchat, depth {model.config.depth}, context {model.config.context}.\n{commands}")
     history: list[_Turn] = []
     while True:
         try:
@@ -180,7 +180,7 @@ def _converse(model: Model, args: argparse.Namespace) -> None:
             print()
             return
         except KeyboardInterrupt:
-            common.log(" (stopped, and left out of the conversation)")
+            common.log(" (stopped)")
         except UserError as error:
             common.log(f"error: {error}")
 
@@ -212,6 +212,7 @@ class _Request(NamedTuple):
     prompt: list[int]
     dropped: int  # turns
     sampling: Sampling
+    ceiling: int  # on max_tokens. Every cache has room for it, so that max_tokens causes no compilation.
     stops: list[str]
     stream: bool
     stream_usage: bool
@@ -266,8 +267,9 @@ def _read_request(model: Model, args: argparse.Namespace, data: bytes, is_chat: 
         if name not in f"{subject} {_HONOURED} {_IGNORED}".split() and value not in (None, _NEUTRAL.get(name)):
             raise UserError(f"'{name}' is not supported; leave it out")
     limit = _field(body, "max_tokens", int, args.max_tokens, (1, 2**31))
+    ceiling = max(args.max_tokens, _MAX_REPLY)
     sampling = Sampling(
-        min(_field(body, "max_completion_tokens", int, limit, (1, 2**31)), max(args.max_tokens, _MAX_REPLY)),
+        min(_field(body, "max_completion_tokens", int, limit, (1, 2**31)), ceiling),
         _field(body, "temperature", float | int, args.temperature, (0, 2)),
         _field(body, "top_k", int, args.top_k, (0, 2**31)),
         _field(body, "top_p", float | int, args.top_p, (0, 1)),
@@ -282,7 +284,7 @@ def _read_request(model: Model, args: argparse.Namespace, data: bytes, is_chat: 
     else:
         prompt, dropped = _raw_prompt(model, sampling, source), 0
     stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return _Request(prompt, dropped, sampling, stops, _field(body, "stream", bool, False), stream_usage)
+    return _Request(prompt, dropped, sampling, ceiling, stops, _field(body, "stream", bool, False), stream_usage)
 
 
 class _Server(ThreadingHTTPServer):
@@ -366,6 +368,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def complete(self, is_chat: bool) -> None:
+        """Check a request, queue it for the model, and relay the reply."""
         server, data = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         try:
             request = _read_request(server.model, server.args, data, is_chat)
@@ -377,7 +380,7 @@ class _Handler(BaseHTTPRequestHandler):
         unwanted = threading.Event()
 
         def generate() -> None:
-            for piece in _reply(server.model, request.prompt, request.sampling, request.stops, _MAX_REPLY):
+            for piece in _reply(server.model, request.prompt, request.sampling, request.stops, request.ceiling):
                 ready.put(piece)
                 if unwanted.is_set():
                     return
@@ -386,20 +389,25 @@ class _Handler(BaseHTTPRequestHandler):
         job.add_done_callback(lambda _: server.places.release())
         try:
             self.respond(request, is_chat, self.receive(job, ready))
-        except OSError:
-            raise
+        except (OSError, CancelledError):
+            return  # the client has gone, or the server is stopping
         except Exception as error:
             common.log(traceback.format_exc())
             message = f"generation failed: {error}"
-            self.send_event(_error(500, message)) if request.stream else self.send_error(500, message)
+            if request.stream:
+                self.send_event(_error(500, message))
+            else:
+                self.send_error(500, message)
         finally:
             unwanted.set()
             job.cancel()
 
     def receive(self, job: Future[None], ready: queue.SimpleQueue[_Piece]) -> Iterator[_Piece]:
         """A job's pieces, for as long as the client is there."""
+        readable = select.poll()
+        readable.register(self.connection, select.POLLIN)
         while not job.done() or not ready.empty():
-            if select.select([self.connection], [], [], 0)[0] and not self.connection.recv(4096):
+            if readable.poll(0) and not self.connection.recv(4096):
                 raise ConnectionAbortedError
             with contextlib.suppress(queue.Empty):
                 yield (piece := ready.get(timeout=0.1))
@@ -463,13 +471,14 @@ _PAGE = r"""<!doctype html>
   p:empty::before { content: "…" }
   .user { align-self: end; max-width: 80%; padding: .5rem .9rem; border-radius: 1rem; background: var(--soft) }
   .notice { font-size: .85rem; color: light-dark(#94530c, #e0aa66) }
+  .notice::first-letter { text-transform: uppercase }
   textarea, input, button { font: inherit; padding: .55rem .9rem; border: 1px solid #8886; border-radius: .8rem }
   textarea, input { flex: 1; min-width: 0; resize: none; field-sizing: content; max-height: 30dvh }
   button { background: none; cursor: pointer }
   #send { width: 5rem; border-color: var(--accent); background: var(--accent); color: white; align-self: end }
 </style>
 <header><h1>jaxchat</h1><input id="key" type="password" placeholder="API key" aria-label="API key" hidden>
-  <button onclick="location.reload()">New chat</button></header>
+  <button id="fresh">New chat</button></header>
 <main id="log" aria-live="polite"></main>
 <form id="form"><textarea id="box" rows="1" placeholder="Message" aria-label="Message" autofocus></textarea>
   <button id="send">Send</button></form>
@@ -495,13 +504,13 @@ async function ask(question, line) {
     body: JSON.stringify({messages: [...messages, question], stream: true})});
   if (response.status == 401) key.hidden = false;
   if (!response.ok) throw (await response.json()).error;
-  const dropped = messages.splice(0, 2 * response.headers.get("X-Dropped-Turns")).length;
+  const dropped = messages.splice(0, 2 * response.headers.get("X-Dropped-Turns"));
+  if (dropped.length) line.before(show("notice", "Older turns were dropped to fit the context."));
   for await (const {choices, error} of events(response)) {
     if (error) throw error;
     show("assistant", line.textContent + choices[0].delta.content, line);
     if (choices[0].finish_reason == "length") show("notice", "The reply was cut at the token limit.");
   }
-  if (dropped) show("notice", "Older turns were dropped to fit the model's context.");
 }
 form.onsubmit = async event => {
   event.preventDefault();
@@ -514,6 +523,7 @@ form.onsubmit = async event => {
   else { asked.remove(); line.remove(); box.value ||= question.content; }
   [running, send.textContent] = [null, "Send"];
 };
+fresh.onclick = () => { if (running) location.reload(); messages.length = 0; log.replaceChildren(); box.focus(); };
 box.onkeydown = event => {
   if (event.key != "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -534,7 +544,7 @@ def _parse_args() -> argparse.Namespace:
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat format")
     parser.flag("--temperature", common.at_least(0, float), 0.6, "0 always takes the likeliest token")
     parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
-    parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens that add up to this")
+    parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens, up to this probability")
     parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
     parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
     parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
