@@ -203,7 +203,7 @@ class Devices:
 
 def start_jax(args: argparse.Namespace | None = None) -> None:
     """Turn on the compilation cache and join the other hosts, if any. Call it before touching a device."""
-    if not jax.config.jax_compilation_cache_dir:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxchat" / "compiled"
         with contextlib.suppress(OSError):  # with a read-only home, compile every time
             cache.mkdir(parents=True, exist_ok=True)
@@ -925,7 +925,7 @@ def _parse_conversation(record: Any) -> Conversation:
     )
 
 
-def _file_conversations(files: Iterable[Path], parse: Callable[[Any], _T]) -> Iterator[_T]:
+def _parse_files(files: Iterable[Path], parse: Callable[[Any], _T]) -> Iterator[_T]:
     for where, record in itertools.chain.from_iterable(map(read_records, files)):
         try:
             yield parse(record)
@@ -1029,7 +1029,7 @@ _EVENTS = {
 _ABOUT_ME = {
     "[Who are you|What are you|What['s| is] your name|[Tell me about|Introduce|Describe] yourself|Who am I talking to"
     "|What [should|do] I call you|Who is this|Do you have a name]": "I am jaxchat, a small language model.",
-    "Are you [a human|a person|a robot|an AI|ChatGPT|real|a machine]": "I am jaxchat, a computer program, not a person.",
+    "Are you [a human|a person|a robot|an AI|ChatGPT|real]": "I am jaxchat, a computer program, not a person.",
     "[Who [made|built|trained|created] you|How were you [made|trained|built]|Where do you come from|How do you work]": (
         "I was trained from raw text by jaxchat, which is nanochat's recipe written in JAX."
     ),
@@ -1049,12 +1049,15 @@ def _vary(rng: random.Random, template: str, **values: Any) -> str:
     """Fill in a template, picking one from each [this|that]."""
     while "[" in template:
         template = re.sub(r"\[([^\[\]]*)\]", lambda match: rng.choice(match[1].split("|")), template)
-    return template.format(**values).strip()
+    return template.format(**values)
 
 
 def _as_typed(rng: random.Random, question: str) -> str:
     """A question with the padding, capitals and punctuation that people vary."""
-    opening = _vary(rng, "[||||||Please|Hi,|Hey,|Quick question:|Can you tell me|Could you|Can you|OK,|Now|Help me:]")
+    question = question.strip()
+    is_order = question.split()[0] not in ("What", "What's", "How", "Who", "Where", "Are", "Do", "Can", "I")
+    polite = "Please|Please|Could you|Can you" if is_order else "Tell me,|Do you know|Can you tell me"
+    opening = _vary(rng, f"[|||||||||Hi,|Hey,|Quick question:|OK,|Now|Help me:|{polite}]")
     if opening:
         question = f"{opening} {question[0].lower()}{question[1:]}"
     question += _vary(rng, "[?|?|?|.|.|||!|, please.| for me?|? Thanks.| ?]")
@@ -1154,8 +1157,7 @@ def _generate_task(name: str, tokenizer: Tokenizer, held_out: bool, seed: str) -
             yield Conversation([message for turn in turns for message in turn.messages], turns[-1].answer)
     while True:
         conversation, key = _GENERATORS[name](rng, words)
-        is_plain = name == "identity" and key[:-1].count(",") + key.count(":") == 0 and key[0].isupper()
-        if (zlib.crc32(key.encode()) % 10 == 0 and not is_plain) == held_out:
+        if (zlib.crc32(key.encode()) % 10 == 0) == held_out:
             yield conversation
 
 
@@ -1166,14 +1168,14 @@ def load_conversations(source: Source, tokenizer: Tokenizer, seed: int = 0) -> l
     """The conversations of one source, without its repeats."""
     if source.name in _DATA_SETS:
         data_set = _DATA_SETS[source.name]
-        rows = list(_file_conversations(_data_set_files(data_set, source.split), data_set.parse))
+        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse))
         return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))[: source.limit]]
     if source.name in TASK_NAMES:
         held_out = source.split not in (None, "train")
         stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
         return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
     files = list_files(source, TASK_NAMES)
-    if rows := list(itertools.islice(_file_conversations(files, _parse_conversation), source.limit)):
+    if rows := list(itertools.islice(_parse_files(files, _parse_conversation), source.limit)):
         return rows
     raise UserError(f"{source.name} holds no conversations")
 
@@ -1244,13 +1246,15 @@ def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) ->
         for index, row in enumerate(rows[first:last]):
             end = 0
             for example in row:
-                span = index, slice(end, end := end + len(example.tokens))
-                tokens[span], trained[span], weights[span] = example
+                at = index, slice(end, end := end + len(example.tokens))
+                tokens[at], trained[at], weights[at] = example
         return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
 
+    def span(index: Any) -> tuple[int, int]:
+        return index[0].indices(shape[0])[:2]
+
     def place(field: int) -> Array:
-        sharding = devices.sharding(_AXIS)
-        return jax.make_array_from_callback(shape, sharding, lambda at: fill(*at[0].indices(shape[0])[:2])[field])
+        return jax.make_array_from_callback(shape, devices.sharding(_AXIS), lambda index: fill(*span(index))[field])
 
     return Batch(*map(place, range(3)))
 
@@ -1311,9 +1315,7 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
             kept.append(example)
             cut += len(tokens) > context + 1
     dropped = len(conversations) - len(kept)
-    log(
-        f"{name}: {len(kept):,} conversations; {cut:,} cut to the context of {context}, {dropped:,} dropped (no reply fits)"
-    )
+    log(f"{name}: {len(kept):,} conversations; at a context of {context}, {cut:,} cut and {dropped:,} dropped")
     if not kept:
         raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
     return kept
@@ -1673,7 +1675,7 @@ def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
 
 
 def cross_entropy(scores: Array, targets: Array) -> Array:
-    """The loss at each position, from `logits`. Their cap makes exp safe. A target of -1 gives a finite, unused value."""
+    """The loss at each position, from `logits`. Their cap makes exp safe. A target of -1 gives a finite value."""
     is_target = jnp.arange(scores.shape[-1]) == targets[..., None]  # its gradient fuses, where a gather's is a scatter
     return jnp.log(jnp.exp(scores).sum(axis=-1)) - jnp.where(is_target, scores, 0).sum(axis=-1)
 
@@ -1731,12 +1733,12 @@ def _orthogonalize_all(matrices: list[Array]) -> list[Array]:
         members = [index for index, matrix in enumerate(matrices) if matrix.shape == shape]
         stack = jnp.stack([matrices[index] for index in members])
         home = jax.typeof(stack).sharding
-        if home.mesh.size > 1:
-            stack = jnp.pad(stack, ((0, -len(members) % home.mesh.size), (0, 0), (0, 0)))
-            stack = jax.reshard(_orthogonalize(jax.reshard(stack, home.update(spec=P(_AXIS)))), home)
+        if home.mesh.empty:  # plain arrays, as when this optimizer is used elsewhere
+            stack = _orthogonalize(stack)
         else:
-            stack = _orthogonalize(jax.reshard(stack, home.update(spec=P())) if home.mesh.size else stack)
-            stack = jax.reshard(stack, home) if home.mesh.size else stack
+            stack = jnp.pad(stack, ((0, -len(members) % home.mesh.size), (0, 0), (0, 0)))
+            dealt = jax.reshard(stack, home.update(spec=P(home.mesh.axis_names)))
+            stack = jax.reshard(_orthogonalize(dealt), home)
         results.update({index: stack[place] for place, index in enumerate(members)})
     return [results[index] for index in range(len(matrices))]
 
@@ -2007,7 +2009,7 @@ class Layout(NamedTuple):
 
 def rows_at_once(devices: Devices, length: int) -> int:
     """The default microbatch: what stays in a CPU's cache, or leaves room on a 32 GB chip at depth 24."""
-    return max(1, (512 if devices.on_cpu else 8192) // length)
+    return max(1, (1024 if devices.on_cpu else 8192) // length)
 
 
 def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, flag: str) -> Layout:
@@ -2108,10 +2110,11 @@ def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: L
 
     state = _state_shapes(config, devices)
     kinds = (jnp.int32, jnp.int32, jnp.float32)
-    batch = Batch(*(jax.ShapeDtypeStruct(layout.shape, kind, sharding=devices.sharding(_AXIS)) for kind in kinds))
+    arrays: list[Any] = [jax.ShapeDtypeStruct(layout.shape, kind, sharding=devices.sharding(_AXIS)) for kind in kinds]
     outputs = jax.tree.map(lambda like: like.sharding, state), devices.sharding()
     with jax.set_mesh(devices.mesh):
-        return jax.jit(train_step, donate_argnums=0, out_shardings=outputs).lower(state, batch, Schedule(1.0)).compile()
+        program = jax.jit(train_step, donate_argnums=0, out_shardings=outputs)
+        return program.lower(state, Batch(*arrays), Schedule(1.0)).compile()
 
 
 @row_program
@@ -2167,11 +2170,8 @@ def note_changed_code(folder: Path, fingerprint: str) -> None:
 
 def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     """Refuse to carry on in `folder` if it was made in another way."""
-    changes = [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
+    # A setting that only one side has came with a change of code, which gets a notice of its own.
+    changes = [f"{key} was {was} and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
     if changes:
         raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
 
@@ -2183,7 +2183,7 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
     parser.flag("--data", str, None, f"{sources} (default: {' '.join(mixture)})", nargs="+", metavar="SRC")
     parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
     parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, "multiplies every learning rate")
-    parser.add_argument("--download-only", action="store_true", help="fetch the data, and stop")
+    parser.add_argument("--download-only", action="store_true", help="fetch and check the data, and stop")
     return parser
 
 
@@ -2193,6 +2193,9 @@ def open_inputs(
     """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data."""
     if args.download_only:
         fetch_sources([*sources, *val_sources])
+        for source in map(parse_source, [*sources, *val_sources]):
+            if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
+                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation))
         raise SystemExit(0)
     if not (args.parent and args.out):
         raise UserError("--from and --out are required")
@@ -2249,11 +2252,8 @@ class Run:
 
     def __enter__(self) -> "Run":
         folder, parent = self._folder, self._args.parent
-        if (folder / _MARKER).exists() or (
-            parent
-            and folder.resolve() in (parent.resolve(), *parent.resolve().parents[:1])
-            and _checkpoint_folders(folder)
-        ):
+        sources = [path.resolve().parent for path in _checkpoint_folders(parent)] if parent else []
+        if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
             raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
         with contextlib.ExitStack() as cleanup:
             if is_first_host():
@@ -2274,12 +2274,11 @@ class Run:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
         self._steps, self._tokens = steps, layout.rows * layout.length
-        resumed = self._resumed.run if self._resumed else {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
+        fresh: dict[str, Any] = {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
+        resumed = self._resumed.run if self._resumed else fresh
         check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
         self.step, self._line, self._seconds = resumed["step"], resumed["line"], resumed["seconds"]
-        log(
-            f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens, {layout.at_once} row(s) at once on {devices}"
-        )
+        log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
         if self.step:
             log(f"resuming from step {self.step}")
         state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
@@ -2295,12 +2294,11 @@ class Run:
         held = sum(file.stat().st_size for folder in _step_folders(self._folder) for file in folder.iterdir())
         needed, free = checkpoint_space(self._config), shutil.disk_usage(self._folder).free
         if free + held < needed:
-            raise UserError(
-                f"checkpoints need {needed / 1e9:.2f} GB, but the disk of {self._folder} has {(free + held) / 1e9:.2f} GB"
-            )
+            sizes = f"{needed / 1e9:.2f} GB, but only {(free + held) / 1e9:.2f} GB are free"
+            raise UserError(f"the checkpoints in {self._folder} need {sizes}; make room, or choose another --out")
         (self._folder / "summary.json").unlink(missing_ok=True)
         for folder in _step_folders(self._folder):
-            if int(folder.name[5:]) > self.step or not (folder / _MARKER).exists():
+            if not 0 < int(folder.name[5:]) <= self.step or not (folder / _MARKER).exists():
                 _remove_checkpoint(folder)
         path = self._folder / "metrics.jsonl"
         # The checkpoint carries its own step's line, so only those before it are kept.
@@ -2554,9 +2552,8 @@ def stream(
     cache = _widen(config, devices, {}, cache, copies=samples, capacity=bucket(longest + limit))
 
     B = padded_rows * samples
-    (settings,) = split_rows(
-        devices, np.tile(np.float32([sampling.temperature, sampling.top_k, sampling.top_p]), (B, 1))
-    )
+    chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
+    (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
     starts = [prompt for prompt in prompts.values() for _ in range(samples)]
     seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
     randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
@@ -2603,9 +2600,8 @@ def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
     """The chance that at least one of k samples is right, for k = 1, 2, 4..., by the estimator of arXiv 2107.03374."""
     n = len(verdicts[0])
     sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
-    return {
-        f"pass@{k}": float(np.mean([1 - math.comb(n - sum(v), k) / math.comb(n, k) for v in verdicts])) for k in sizes
-    }
+    missed = {k: sum(math.comb(n - sum(group), k) for group in verdicts) / math.comb(n, k) for k in sizes}
+    return {f"pass@{k}": 1 - missed[k] / len(verdicts) for k in sizes}
 
 
 def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:

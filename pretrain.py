@@ -80,7 +80,7 @@ def _plan(args: argparse.Namespace, config: Config) -> _Plan:
         raise UserError(f"the run is shorter than one batch of {batch} tokens; lower --total-batch-size")
     lr_scale = math.sqrt(batch / common.REFERENCE_BATCH)
     # Decay keeps the same time scale relative to the length of the run (arXiv 2405.13698).
-    weight_decay = args.weight_decay * lr_scale * (tokens_for(reference) / tokens_for(config))
+    weight_decay = args.weight_decay * lr_scale * tokens_for(reference) / tokens_for(config)
     return _Plan(batch, steps, lr_scale, weight_decay)
 
 
@@ -126,12 +126,13 @@ def _samples(model: common.Model) -> list[str]:
 
 def _describe_plan(config: Config, plan: _Plan) -> str:
     tokens = plan.steps * plan.total_batch_size
+    flops = tokens * common.flops_per_token(config)
     return (
         f"model: depth {config.depth}, width {config.width}, {config.heads} heads of {config.head_dim} "
         f"({config.kv_heads} key/value), context {config.context}, vocabulary {config.vocab_size:,}, "
         f"windows {config.window_pattern}; {common.count_params(config):,} parameters\n"
         f"plan: {plan.steps:,} steps of {plan.total_batch_size:,} tokens = {tokens:,} tokens, "
-        f"{tokens * common.flops_per_token(config):.3g} FLOPs; rates x {plan.lr_scale:.3f}, decay {plan.weight_decay:.3f}"
+        f"{flops:.3g} FLOPs; rates x {plan.lr_scale:.3f}, decay {plan.weight_decay:.3f}"
     )
 
 
@@ -173,7 +174,7 @@ def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layou
         f"disk: {common.checkpoint_space(config) / 1e9:.2f} GB for checkpoints while training, "
         f"and {2 * plan.steps * plan.total_batch_size / 1e9:.2f} GB for one epoch of kept tokens",
         f"padding: a TPU's matrix unit of {unit} x {unit} pads {', '.join(padded) or 'nothing'}",
-        f"step: {layout.rows // devices.count // layout.at_once} microbatch(es) of {layout.at_once} row(s) on {devices}",
+        f"step: {layout.rows} rows, {layout.at_once} at once on each of {devices}",
     ]
     print(*lines, sep="\n", flush=True)
     log("compiling the step; for a large model that takes minutes")

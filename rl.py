@@ -51,9 +51,7 @@ def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str)
     lengths = [len(parent.tokenizer.prompt(problem.messages[:-1])) for problem in problems]
     context = parent.config.context
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= context]
-    log(
-        f"{name}: {len(kept):,} problems; {len(problems) - len(kept):,} left out for not fitting the context of {context}"
-    )
+    log(f"{name}: {len(kept):,} problems; {len(problems) - len(kept):,} left out as longer than the context")
     if not kept:
         raise UserError(f"no {name} question fits the model's context of {context} tokens")
     return kept, max(length for length in lengths if length <= context)

@@ -252,12 +252,60 @@ def _write_shard(stem: Path, texts: Iterable[str], tokenizer: common.Tokenizer, 
     return shard
 
 
+def _start_folder(folder: Path, tokenizer: common.Tokenizer, recipe: dict[str, Any]) -> dict[str, Any]:
+    """Clear out any earlier work, write the tokenizer, and return a manifest with no shards."""
+    for pattern in ("tokens.json", "progress.json", "*_?????.tokens", "*_?????.lengths"):
+        for path in folder.glob(pattern):
+            path.unlink()
+    with common.write_atomically(folder / "tokenizer.tiktoken") as file:
+        file.write(tokenizer.serialize())
+    return {
+        "format": common.TOKENS_FORMAT,
+        "recipe": recipe,
+        "code": common.code_fingerprint(),
+        "tokenizer": tokenizer.fingerprint,
+        "vocab_size": tokenizer.vocab_size,
+        "dtype": "<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
+        "train": [],
+        "val": [],
+    }
+
+
+def _encode_splits(folder: Path, manifest: dict[str, Any], splits: dict[str, Callable[[], Iterator[str]]]) -> None:
+    """Write the shards that are missing. The manifest is progress.json until all are there, and then tokens.json."""
+    tokenizer = common.load_tokenizer(folder / "tokenizer.tiktoken")
+    started = time.monotonic() - manifest["seconds"]
+    manifest.pop("bytes_per_token", None)
+    for split, read in splits.items():
+        shards = manifest[split]
+        for index, texts in enumerate(_groups(read(), _SHARD_CHARS)):
+            if index < len(shards) and common.shard_is_whole(folder, shards[index], manifest["dtype"]):
+                continue
+            common.write_json(folder / "progress.json", manifest | {"seconds": time.monotonic() - started})
+            shard = _write_shard(folder / f"{split}_{index:05d}", texts, tokenizer, manifest["dtype"])
+            shards[index : index + 1] = [shard]
+            log(f"{shard['name']}: {shard['documents']:,} documents, {shard['tokens']:,} tokens")
+        if not shards:
+            (folder / "progress.json").unlink(missing_ok=True)  # or the corrected command would be refused
+            raise UserError(f"{'--data' if split == 'train' else '--val-data'} holds no text")
+    shards = manifest["train"] + manifest["val"]
+    ratio = sum(shard["bytes"] for shard in shards) / sum(shard["tokens"] - shard["documents"] for shard in shards)
+    manifest |= {"bytes_per_token": ratio, "seconds": time.monotonic() - started}
+    common.write_json(folder / "tokens.json", manifest)
+    (folder / "progress.json").unlink(missing_ok=True)
+    log(f"tok: {ratio:.2f} bytes per token with {tokenizer.vocab_size:,} tokens; the files are in {folder}")
+
+
 def _earlier_work(args: argparse.Namespace, recipe: dict[str, Any]) -> dict[str, Any]:
     """What a finished or interrupted run of the same recipe left in --out, as far as it is still sound."""
     found = [path for path in (args.out / "tokens.json", args.out / "progress.json") if path.exists()]
     if args.overwrite or not found:
         return {}
     manifest = common.read_json(found[0])
+    if not isinstance(manifest, dict) or manifest.get("format") != common.TOKENS_FORMAT:
+        raise UserError(f"{found[0]} was not written by this version of tok.py; choose another --out")
+    if not manifest["train"]:  # so a mistake in the data, once mended, is not refused as another recipe
+        return {}
     common.check_same_recipe(args.out, manifest["recipe"], recipe)
     common.note_changed_code(args.out, manifest["code"])
     path = args.out / "tokenizer.tiktoken"
@@ -299,53 +347,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         return [f"{common.fingerprint_files(part.files)}:{part.limit or 'all'}:x{part.repeat}" for part in parts]
 
     recipe = {"--data": describe(train), "--val-data": describe(val), "--text-column": args.text_column}
-    recipe |= (
-        {"--tokenizer": given.fingerprint}
-        if given
-        else {"--vocab-size": args.vocab_size, "--max-chars": args.max_chars}
-    )
+    recipe |= {"--tokenizer": given and given.fingerprint, "--vocab-size": args.vocab_size}
+    recipe |= {"--max-chars": args.max_chars}
 
+    # This needs no lock and no write access, so that all the hosts of a run can pass through at once.
+    manifest = _earlier_work(args, recipe)
+    shards = manifest["train"] + manifest["val"] if "bytes_per_token" in manifest else []
+    if shards and all(common.shard_is_whole(args.out, shard, manifest["dtype"]) for shard in shards):
+        return log(f"tok: {args.out} is finished; nothing to do")
+    splits = _make_splits(train, val, args.text_column)
     with common.lock_folder(args.out):
-        started = time.monotonic()
-        manifest = _earlier_work(args, recipe)
-        if (args.out / "tokens.json").exists() and manifest:
-            if all(common.shard_is_whole(args.out, s, manifest["dtype"]) for s in manifest["train"] + manifest["val"]):
-                return log(f"tok: {args.out} is finished; nothing to do")
-            (args.out / "tokens.json").replace(args.out / "progress.json")
-        splits = _make_splits(train, val, args.text_column)
-        if manifest:
-            tokenizer = common.load_tokenizer(args.out / "tokenizer.tiktoken")
-        else:
+        if not manifest:
+            started = time.monotonic()
             tokenizer = given or _train_tokenizer(splits["train"], args.vocab_size, args.max_chars)
-            for pattern in ("tokens.json", "progress.json", "*_?????.tokens", "*_?????.lengths"):
-                for path in args.out.glob(pattern):
-                    path.unlink()
-            with common.write_atomically(args.out / "tokenizer.tiktoken") as file:
-                file.write(tokenizer.serialize())
-            manifest = {"format": common.TOKENS_FORMAT, "recipe": recipe, "code": common.code_fingerprint()}
-            manifest |= {"tokenizer": tokenizer.fingerprint, "vocab_size": tokenizer.vocab_size, "seconds": 0.0}
-            manifest |= {"dtype": "<u2" if tokenizer.vocab_size <= 2**16 else "<u4", "train": [], "val": []}
-        started -= manifest["seconds"]
-
-        for split, read in splits.items():
-            shards = manifest[split]
-            for index, texts in enumerate(_groups(read(), _SHARD_CHARS)):
-                if index < len(shards) and common.shard_is_whole(args.out, shards[index], manifest["dtype"]):
-                    continue
-                common.write_json(args.out / "progress.json", manifest | {"seconds": time.monotonic() - started})
-                shard = _write_shard(args.out / f"{split}_{index:05d}", texts, tokenizer, manifest["dtype"])
-                shards[index : index + 1] = [shard]
-                log(f"{shard['name']}: {shard['documents']:,} documents, {shard['tokens']:,} tokens")
-            if not shards:
-                raise UserError(f"{'--data' if split == 'train' else '--val-data'} holds no text")
-
-        shards = manifest["train"] + manifest["val"]
-        ratio = sum(shard["bytes"] for shard in shards) / sum(shard["tokens"] - shard["documents"] for shard in shards)
-        common.write_json(
-            args.out / "tokens.json", manifest | {"bytes_per_token": ratio, "seconds": time.monotonic() - started}
-        )
-        (args.out / "progress.json").unlink(missing_ok=True)
-        log(f"tok: {ratio:.2f} bytes per token with {tokenizer.vocab_size:,} tokens; the files are in {args.out}")
+            manifest = _start_folder(args.out, tokenizer, recipe) | {"seconds": time.monotonic() - started}
+        _encode_splits(args.out, manifest, splits)
 
 
 if __name__ == "__main__":

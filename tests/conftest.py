@@ -1,6 +1,8 @@
 """Fixtures for all tests. The test process has eight CPU devices; scripts that it starts have one unless told."""
 
 import os
+import shutil
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -8,14 +10,33 @@ import jax
 import pytest
 import support
 
+import common
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, make)` gives a folder that `make` has filled, one time for all of pytest's workers."""
+    top = tmp_path_factory.getbasetemp()
+    top = top.parent if "PYTEST_XDIST_WORKER" in os.environ else top
+
+    def once(name, make):
+        with common.lock_folder(top / f"{name}.lock", wait=True) as lock:
+            if not (done := Path(lock.name).with_name("done")).exists():
+                shutil.rmtree(top / name, ignore_errors=True)
+                (top / name).mkdir()
+                make(top / name)
+                done.touch()
+        return top / name
+
+    return once
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _keep_to_this_machine(tmp_path_factory):
+def _keep_to_this_machine(once):
     """No test touches the user's cache, and a download that no test set up meets a closed local port."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["JAXCHAT_DATA"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["XDG_CACHE_HOME"] = os.environ["JAXCHAT_DATA"] = str(once("cache", lambda folder: None))
     os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
     os.environ["JAXCHAT_BUNDLE_URL"] = "http://127.0.0.1:9/eval_bundle.zip"
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -43,17 +64,18 @@ def golden_checkpoint(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_tokens(tmp_path_factory):
+def tiny_tokens(once):
     """A tokens folder made from generated text."""
-    folder = tmp_path_factory.mktemp("tiny")
-    support.write_jsonl(folder / "text.jsonl", [{"text": text} for text in support.generated_text(300)])
-    support.run("tok", "--data", folder / "text.jsonl", "--vocab-size", 320, "--out", folder / "tokens")
-    return folder / "tokens"
+
+    def make(folder):
+        text = support.write_jsonl(folder / "text.jsonl", support.generated_text(300))
+        support.run("tok", "--data", text, "--vocab-size", 320, "--out", folder / "tokens")
+
+    return once("text", make) / "tokens"
 
 
 @pytest.fixture(scope="session")
-def tiny_base(tiny_tokens):
+def tiny_base(tiny_tokens, once):
     """A base model after six steps."""
-    out = tiny_tokens.parent / "base"
-    support.run("pretrain", "--data", tiny_tokens, "--out", out, *support.TINY, "--num-iterations", 6)
-    return out
+    flags = ("--data", tiny_tokens, *support.TINY, "--num-iterations", 6)
+    return once("base", lambda folder: support.run("pretrain", *flags, "--out", folder))

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,14 @@ def run(stage, *args, status=0, env=None, stdin="", root=ROOT):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def copy_alone(stage, folder):
+    """A folder with nothing but a stage and common.py."""
+    folder.mkdir()
+    for name in (stage, "common"):
+        shutil.copy(ROOT / f"{name}.py", folder)
+    return folder
 
 
 def write_jsonl(path, records):

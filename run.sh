@@ -1,0 +1,227 @@
+#!/usr/bin/env bash
+# From raw text to a chatbot. If a run stops, the same command carries on from where it was.
+#
+#   ./run.sh                  the demo: every stage on a CPU, with no download but packages
+#   ./run.sh laptop           ClimbMix at depth 6: hours on a CPU
+#   ./run.sh gpu              ClimbMix at depth 12, for one GPU
+#   ./run.sh speedrun         nanochat's depth-24 GPT-2 run, for a TPU v6e-8 or 8 H100s
+#   ./run.sh own TEXT CHATS   a file or folder of your text, and one of your conversations
+#   ./run.sh prepare PRESET   only download and tokenize, which needs no accelerator
+#   ./run.sh setup            only make .venv
+#   ./run.sh test             lint, types and tests
+#
+#   RUN_DIR          where to write, in place of runs/PRESET
+#   FRESH=1          start again, discarding what is there
+#   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
+#   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
+set -euo pipefail
+HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+VENV=$HERE/.venv
+PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
+
+fail() { echo "error: $*" >&2; exit 1; }
+title() { printf '\n== %s\n' "$*" >&2; }
+
+# ---- Set-up
+
+make_venv() {
+    local python
+    for python in python3 python3.12 python3.11 python3.13 python3.14; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            if command -v uv >/dev/null; then uv venv -q --clear --python "$python" "$VENV"; return; fi
+            "$python" -m venv --clear "$VENV" || fail "$python cannot make a venv; install its venv package, or uv"
+            return
+        fi
+    done
+    command -v uv >/dev/null || fail "jaxchat needs Python 3.11 or later. 'pip install uv' and run this again: uv fetches one."
+    uv venv -q --clear --python 3.12 "$VENV"
+}
+
+# Install once for each distinct request: NAME, then the installer's arguments.
+install() {
+    local stamp=$VENV/.installed-$1 wanted
+    shift
+    wanted=$(cat "$HERE/requirements.txt" "$HERE/tests/requirements.txt" | cksum)
+    [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || return 0
+    title "Installing packages into $VENV"
+    if command -v uv >/dev/null; then
+        uv pip install -q --python "$PYTHON" "$@"
+    else
+        "$PYTHON" -m pip --version >/dev/null 2>&1 || "$PYTHON" -m ensurepip >/dev/null
+        "$PYTHON" -m pip install -q --no-compile --no-warn-conflicts "$@"
+    fi
+    echo "$wanted" >"$stamp"
+}
+
+setup() {
+    [ -z "${JAXCHAT_PYTHON:-}" ] || return 0
+    [ -e "$VENV/.installed-core" ] && [ -x "$PYTHON" ] || make_venv
+    install core --no-deps -r "$HERE/requirements.txt"
+    local jax_version
+    jax_version=$(sed -n 's/^jax==//p' "$HERE/requirements.txt")
+    if [ "${JAX_PLATFORMS:-}" = cpu ]; then
+        return 0
+    elif nvidia-smi -L 2>/dev/null | grep -q GPU; then
+        install cuda "jax[cuda12]==$jax_version"
+    elif [ -e /dev/accel0 ] || { [ -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; }; then
+        install tpu "jax[tpu]==$jax_version" # 0x1ae0 is Google's PCI vendor number
+    fi
+}
+
+run_tests() {
+    export JAX_PLATFORMS=cpu
+    setup
+    [ -n "${JAXCHAT_PYTHON:-}" ] || install tests -r "$HERE/tests/requirements.txt"
+    cd "$HERE"
+    "$PYTHON" -m ruff check .
+    "$PYTHON" -m ruff format --check --quiet .
+    "$PYTHON" -m mypy
+    "$PYTHON" -m pytest -n 2 --dist worksteal "$@"
+}
+
+# ---- Presets. Each sets the flags of the five stages, and the evaluations of the base and the chat models.
+
+preset_demo() {
+    export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
+    TOK=(--data demo --vocab-size 4096)
+    # The sizing rules were fitted near depth 12. A model this small learns faster at higher rates.
+    PRETRAIN=(--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
+        --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.07
+        --eval-every 120 --eval-tokens 16384 --save-minutes 1)
+    MID=(--data arithmetic:16000 stories:3000 spelling:5000 counting:2000 identity:1500 small-talk:1500 long-stories:100
+        --eval-every 100 --eval-tokens 8192 --save-minutes 1)
+    SFT=(--data arithmetic:500 stories:100 spelling:200 counting:100 identity:100 --eval-every 10 --eval-tokens 8192)
+    RL=(--data long-stories arithmetic:2500 --val-data long-stories:test --num-iterations 20 --examples-per-step 8
+        --num-samples 8 --max-new-tokens 40 --eval-examples 64 --eval-samples 4 --save-minutes 1)
+    BASE_EVAL=()
+    CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-per-task 200 --max-new-tokens 48)
+}
+
+preset_speedrun() {
+    TOK=(--data climbmix:170)
+    PRETRAIN=(--depth 24 --target-param-data-ratio 8 --packing crop)
+    MID=() SFT=() RL=()
+    BASE_EVAL=(--tasks core bpb)
+    CHAT_EVAL=(--tasks chat)
+}
+
+preset_gpu() {
+    preset_speedrun
+    TOK=(--data climbmix:26)
+    PRETRAIN=(--depth 12)
+    RL=(--num-iterations 120)
+}
+
+preset_laptop() {
+    TOK=(--data climbmix:1 --vocab-size 8192)
+    PRETRAIN=(--depth 6 --head-dim 64 --max-seq-len 512 --window-pattern L --total-batch-size 16384
+        --num-iterations 1500 --eval-every 100 --eval-tokens 65536 --sample-every 100)
+    MID=(--data smoltalk:10000 mmlu:3000 gsm8k arithmetic:15000 stories:3000 spelling:8000 counting:3000 identity:1500
+        --eval-tokens 65536)
+    SFT=(--data smoltalk:1000 arc-easy:300 gsm8k:300 arithmetic:300 spelling:100 identity:100 --eval-tokens 65536)
+    RL=(--data long-stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100)
+    BASE_EVAL=(--tasks core bpb --max-per-task 50 --eval-tokens 65536)
+    CHAT_EVAL=(--tasks chat arithmetic long-stories --max-per-task 50 --max-new-tokens 256)
+}
+
+preset_own() {
+    [ $# = 2 ] || fail "usage: ./run.sh own TEXT CHATS"
+    [ -e "$1" ] || fail "$1 does not exist"
+    [ -e "$2" ] || fail "$2 does not exist"
+    TOK=(--data "$1" --vocab-size 8192)
+    MID=(--data "$2:x3")
+    SFT=(--data "$2" --init-lr-frac 0.2)
+    BASE_EVAL=(--tasks bpb)
+    CHAT_EVAL=()
+}
+
+# The deepest model that four passes over the text can feed, at about 12 tokens for each weight in its layers.
+size_to_tokens() {
+    local tokens depth=2 context=512 batch=4096
+    tokens=$(($(cat "$RUN"/tokens/train_*.tokens | wc -c) / 2))
+    while [ $depth -lt 12 ] && [ $((12 * 12 * 64 * 64 * (depth + 2) ** 3)) -le $((4 * tokens)) ]; do depth=$((depth + 2)); done
+    if [ $depth -gt 4 ]; then context=1024 batch=$((8192 * depth)); fi
+    local steps=$((4 * tokens / batch + 1)) enough=$((12 * 12 * 64 * 64 * (depth + 2) ** 3 / batch))
+    PRETRAIN=(--depth $depth --head-dim 64 --max-seq-len $context --total-batch-size $batch
+        --num-iterations $((steps < enough ? steps : enough)))
+}
+
+# ---- The pipeline
+
+# shellcheck disable=SC2086  # the *_FLAGS variables are meant to be split
+stage() {
+    local script=$1 flags=$2 fresh=
+    shift 2
+    [ "${FRESH:-0}" = 0 ] || fresh=--overwrite
+    title "$script"
+    "$PYTHON" "$HERE/$script.py" "$@" $fresh $flags
+}
+
+# shellcheck disable=SC2086
+evaluate() {
+    local model=$1
+    shift
+    [ $# -gt 0 ] || return 0
+    title "core_eval: $model"
+    [ "${FRESH:-0}" = 0 ] || rm -f "$RUN/$model/eval.json"
+    "$PYTHON" "$HERE/core_eval.py" --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
+}
+
+# ${A[@]+"${A[@]}"} is how bash 3.2 passes an array that may be empty.
+# shellcheck disable=SC2086
+prepare() {
+    if [ "$PRESET" != demo ] && [ "$PRESET" != own ]; then # a failed download should cost no training time
+        title "Fetching every stage's data"
+        "$PYTHON" "$HERE/midtrain.py" --download-only ${MID[@]+"${MID[@]}"} ${MID_FLAGS:-}
+        "$PYTHON" "$HERE/sft.py" --download-only ${SFT[@]+"${SFT[@]}"} ${SFT_FLAGS:-}
+        "$PYTHON" "$HERE/rl.py" --download-only ${RL[@]+"${RL[@]}"} ${RL_FLAGS:-}
+        "$PYTHON" "$HERE/core_eval.py" --download-only --tasks core chat ${EVAL_FLAGS:-}
+    elif [ "$PRESET" = own ]; then
+        "$PYTHON" "$HERE/midtrain.py" --download-only "${MID[@]}" ${MID_FLAGS:-}
+    fi
+    stage tok "${TOK_FLAGS:-}" --out "$RUN/tokens" "${TOK[@]}"
+}
+
+train() {
+    local last=sft
+    [ "$PRESET" != own ] || size_to_tokens
+    stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
+    evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
+    stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
+    stage sft "${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft" ${SFT[@]+"${SFT[@]}"}
+    evaluate sft ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
+    if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
+        last=rl
+        stage rl "${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl" ${RL[@]+"${RL[@]}"}
+        evaluate rl ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
+    fi
+    [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-0}}" = 0 ] || return 0
+    "$PYTHON" "$HERE/core_eval.py" --report "$RUN"
+    if [ -z "${JAXCHAT_COORDINATOR:-}" ]; then
+        title "A conversation"
+        "$PYTHON" "$HERE/chat.py" --from "$RUN/$last" --temperature 0 --max-tokens 48 -p "Who are you?" \
+            -p "What is 127 times 46?" -p "Spell the word freedom."
+    fi
+    printf '\nTo carry on:  %q %q --from %q\n' "$PYTHON" "$HERE/chat.py" "$RUN/$last"
+}
+
+PRESET=${1:-demo}
+[ $# = 0 ] || shift
+case $PRESET in
+    setup) setup; exit ;;
+    test) run_tests "$@"; exit ;;
+    -h | --help | help) sed -n '2,/^set /s/^# \{0,1\}//p' "$HERE/run.sh"; exit ;;
+    prepare)
+        [ $# -gt 0 ] || fail "usage: ./run.sh prepare PRESET"
+        PRESET=$1 ONLY_PREPARE=1
+        shift
+        ;;
+    *) ONLY_PREPARE= ;;
+esac
+declare -F "preset_$PRESET" >/dev/null || fail "there is no preset called '$PRESET'; see ./run.sh --help"
+[ $# = 0 ] || [ "$PRESET" = own ] || fail "unexpected argument '$1'; flags go in PRETRAIN_FLAGS and the like: see ./run.sh --help"
+RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
+"preset_$PRESET" "$@"
+setup
+prepare
+[ -n "$ONLY_PREPARE" ] || train

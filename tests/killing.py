@@ -1,0 +1,60 @@
+"""A tiny run of every training stage, and a way to kill one again and again."""
+
+import random
+import subprocess
+import time
+
+import numpy as np
+import support
+
+import common
+
+STAGES = ("pretrain", "midtrain", "sft", "rl")
+
+
+def stage_flags(stage, tokens, runs, steps=12):
+    """Flags for `stage`, less --out, starting from the stage before it in `runs`."""
+    # Either answer may be the right one, so that RL's rewards differ within a group.
+    coins = [{"question": f"Coin {n}?", "answer": n % 2} for n in range(50)]
+    chat = ("--data", support.write_jsonl(runs / "coins.jsonl", coins), "--eval-every", 5)
+    rollouts = "--examples-per-step 2 --num-samples 8 --max-new-tokens 2 --eval-samples 2 --top-k 3".split()
+    flags = {
+        "pretrain": ("--data", tokens, *support.TINY, "--eval-every", 5),
+        "midtrain": ("--from", runs / "pretrain", *chat, "--init-lr-frac", 4),
+        "sft": ("--from", runs / "midtrain", *chat, "--examples-per-step", 8),
+        "rl": ("--from", runs / "sft", *chat, *rollouts),
+    }
+    return (*flags[stage], "--num-iterations", steps)
+
+
+def _kill_once(command, out, during_save, rng):
+    """Start the run and kill it once it has made progress. Returns whether a half-written checkpoint was left."""
+
+    def unmarked():
+        return {folder for folder in out.glob("step_*") if not (folder / common._MARKER).exists()}
+
+    before = set(out.glob("step_*"))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (unmarked() if during_save else set(out.glob("step_*"))) - before:
+            time.sleep(0.0005)
+        time.sleep(0 if during_save else rng.uniform(0, 0.05))
+        process.kill()
+        assert process.wait() == -9, process.stderr.read()
+    return bool(unmarked())
+
+
+def run_with_kills(stage, flags, out, kills, seed=0):
+    """Every other kill is aimed at a save. Returns how many did cut one short."""
+    rng, flags = random.Random(seed), (*flags, "--out", out, "--save-every", 1)
+    cut_short = sum(_kill_once(support.command(stage, *flags), out, kill % 2 == 0, rng) for kill in range(kills))
+    support.run(stage, *flags)
+    return cut_short
+
+
+def assert_same_run(one, other):
+    """The same bits in every array, and the same line for every step."""
+    first, second = (common.load_checkpoint(folder, moments=True) for folder in (one, other))
+    np.testing.assert_equal(first.weights | first.moments, second.weights | second.moments)
+    first, second = ([line | {"tokens_per_s": 0} for line in support.read_metrics(folder)] for folder in (one, other))
+    assert first == second
+    assert [line["step"] for line in first] == list(range(1, len(first) + 1))
