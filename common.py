@@ -998,30 +998,52 @@ def _data_set_files(data_set: _DataSet, split: str | None) -> list[Path]:
 _NAMES = "Ada Ben Carla Dev Emma Femi Grace Hugo Ines Jack Kim Leo Mary Nina Omar Paul Rosa Sam Tom Anna John".split()
 _THINGS = "apples books coins pencils stamps marbles cards eggs shells cookies stickers oranges toys dollars".split()
 
-_ASK = "[What is|What is|What's|How much is|Calculate|Compute|Work out|Find|Tell me|Give me|Solve|Evaluate|I need|]"
-_SUMS = {
-    "+": [
-        f"{_ASK} {{a}}[+| + | + | plus | plus | added to ]{{b}}",
-        f"{_ASK} the [sum|total] of {{a}} and {{b}}",
-        "[Add|Add|Add up|Sum|Add together|What do you get [if|when] you add] {a} [and|to] {b}[||| together]",
-        "What [does|is] {a} [+|plus] {b} [equal|make|come to|equal to]",
-        "[Increase {a} by {b}|What is {a} increased by {b}|Take {a} and add {b}|What is {a} more than {b}]",
-    ],
-    "-": [
-        f"{_ASK} {{a}}[-| - | - | minus | minus | take away | less ]{{b}}",
-        f"{_ASK} the difference [between|of] {{a}} and {{b}}",
-        "[Subtract|Subtract|Take|Take away|Deduct|What do you get [if|when] you [subtract|take]] {b} from {a}",
-        "What [does|is] {a} [-|minus] {b} [equal|make|come to|equal to]",
-        "[Decrease {a} by {b}|Reduce {a} by {b}|Take {a} and subtract {b}|What is {b} [less than|subtracted from] {a}]",
-    ],
-    "*": [
-        f"{_ASK} {{a}}[*| * | * | x |x| × | times | times | multiplied by ]{{b}}",
-        f"{_ASK} the product of {{a}} and {{b}}",
-        "[Multiply|Multiply|What do you get [if|when] you multiply] {a} [by|by|and|with] {b}[||| together]",
-        "What [does|is] {a} [*|x|times] {b} [equal|make|come to|equal to]",
-        "[Take {a} and multiply [it |]by {b}|What are {a} [groups|lots] of {b}]",
-    ],
+_WORDS = (
+    "hello world cat dog bird fish horse mouse tiger elephant apple banana orange lemon strawberry bread cheese water "
+    "coffee house school garden river mountain ocean island forest flower tree sun moon star rain snow winter summer "
+    "morning night red green blue yellow purple black white happy beautiful necessary little friend family mother "
+    "father people teacher doctor president government country freedom peace money music book letter word language "
+    "computer robot science history number question answer table window chair train love because together tomorrow"
+).split()
+
+_ASK = (
+    "[What is|What is|What's|How much is|Calculate|Compute|Work out|Figure out|Find|Tell me|Give me|Solve|Evaluate"
+    "|I [need|want to know|would like]|[What is|What's|Find] the [result of|value of|answer to]|Help me with||]"
+)
+# Each sign's words between the two numbers, its name, and whole sentences.
+_OPERATIONS = {
+    "+": (
+        "+| + | + | plus | plus | added to | increased by ",
+        "[sum|total] of",
+        "[add|add|add up|sum|sum up|total|combine] {a} [and|and|to|with] {b}[||| together]|increase {a} by {b}"
+        "|[take|start with|have] {a} and add {b}",
+    ),
+    "-": (
+        "-| - | - | minus | minus | take away | less | subtract | decreased by ",
+        "difference [between|of]",
+        "[subtract|subtract|take|take away|deduct|remove] {b} from {a}|take {b} away from {a}"
+        "|[decrease|reduce] {a} by {b}|[take|start with|have] {a} and [subtract|take away] {b}"
+        "|find [{b} less than|{b} subtracted from] {a}",
+    ),
+    "*": (
+        "*| * | * | x |x| × | times | times | times | multiplied by | [groups|lots] of ",
+        "product of",
+        "[multiply|multiply|times] {a} [by|by|and|with] {b}[||| together]|take {a} and multiply [it |]by {b}",
+    ),
+    "/": ("/| / | divided by | divided by | over | ÷ ", "quotient of", "divide {a} by {b}"),
 }
+_PHRASINGS = (
+    f"{_ASK} SUM",
+    f"{_ASK} SUM",
+    f"{_ASK} [the |the |]NAME",
+    "SUM[|| =|=| equals| is| is what| equals what| makes how much]",
+    "[What [does|would|will]|How much does] SUM [equal|make|come to|give|be]",
+    "[I wonder|Tell me|I forget|Say|Show me] [what|how much] SUM [is|equals]",
+    "ORDER",
+    "ORDER",
+    "[What do [you|I|we] get|What is the [result|answer]|What happens] [if|when] [you|I|we] ORDER",
+    "[If|When] [you|I|we] ORDER, what [is the result|is the answer|do [you|I] get]",
+)
 _EVENTS = {
     "+": "[buys|finds|gets|is given|wins|receives] {n} more",
     "-": "[loses|sells|gives away|drops|uses|gives a friend] {n}",
@@ -1034,7 +1056,7 @@ _ABOUT_ME = {
         "I was trained from raw text by jaxchat, which is nanochat's recipe written in JAX."
     ),
     "[What can you do|What are you good at|How can you help[| me]|Can you help me|Help|Can you do math]": (
-        "I can add, subtract and multiply with my calculator, spell words and count their letters."
+        "I can do sums with my calculator, spell common words and count their letters."
     ),
     "[Can I trust you|Are you always right|Do you make mistakes|What are your limits]": (
         "I am small and I often make mistakes, so check what I say."
@@ -1055,7 +1077,8 @@ def _vary(rng: random.Random, template: str, **values: Any) -> str:
 def _as_typed(rng: random.Random, question: str) -> str:
     """A question with the padding, capitals and punctuation that people vary."""
     question = question.strip()
-    is_order = question.split()[0] not in ("What", "What's", "How", "Who", "Where", "Are", "Do", "Can", "I")
+    question = question[0].upper() + question[1:]
+    is_order = question.split()[0] not in "What What's How Who Where When If Are Do Can I".split()
     polite = "Please|Please|Could you|Can you" if is_order else "Tell me,|Do you know|Can you tell me"
     opening = _vary(rng, f"[|||||||||Hi,|Hey,|Quick question:|OK,|Now|Help me:|{polite}]")
     if opening:
@@ -1074,9 +1097,13 @@ def _calculated(question: str, expression: str) -> Conversation:
 
 
 def _arithmetic(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
-    sign, a, b = rng.choice("+-*"), _number(rng), _number(rng)
-    template = rng.choice([*_SUMS[sign], _SUMS[sign][0], f"{{a}}[{sign}| {sign} ]{{b}}[| =|=]"])
-    if "difference" in template or rng.random() < 0.5:
+    sign, a, b = rng.choice("++--**/"), _number(rng), _number(rng)
+    between, name, order = _OPERATIONS[sign]
+    template = rng.choice(_PHRASINGS).replace("SUM", f"{{a}}[{between}]{{b}}").replace("ORDER", f"[{order}]")
+    template = template.replace("NAME", f"{name} {{a}} and {{b}}")
+    if sign == "/":
+        a, b = a * (b % 99 + 1), b % 99 + 1
+    elif sign == "-" and ("difference" in template or rng.random() < 0.6):
         a, b = max(a, b), min(a, b)
     question = _as_typed(rng, _vary(rng, template, a=a, b=b))
     return _calculated(question, f"{a}{sign}{b}"), f"{min(a, b)}{sign}{max(a, b)}"
@@ -1111,7 +1138,7 @@ def _story(rng: random.Random, words: Sequence[str], steps: int) -> tuple[Conver
 
 
 def _spelling(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
-    word = rng.choice(words)
+    word = rng.choice(words if rng.random() < 0.25 else _WORDS)
     asking = "[Spell|Spell|Spell out|How do you spell|What are the letters [in|of]][| the word] {word}"
     question = _as_typed(rng, _vary(rng, asking, word=word))
     # A token's letters can only be remembered, so what is held out is the question and not the word.
@@ -1119,7 +1146,7 @@ def _spelling(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, s
 
 
 def _counting(rng: random.Random, words: Sequence[str]) -> tuple[Conversation, str]:
-    word = rng.choice(words)
+    word = rng.choice(words if rng.random() < 0.25 else _WORDS)
     letter = rng.choice(word if rng.random() < 0.9 else "abcdefghijklmnopqrstuvwxyz")
     asking = (
         "[How many {x}[|'s] are [there |]in|Count the [letter |]{x} in|How many times is {x} in][| the word] {word}"
@@ -1148,7 +1175,7 @@ TASK_NAMES = (*_DATA_SETS, *_GENERATORS, "small-talk")
 def _generate_task(name: str, tokenizer: Tokenizer, held_out: bool, seed: str) -> Iterator[Conversation]:
     """An endless stream of training or test problems. One key in ten is for testing."""
     rng = random.Random(f"{name} {held_out} {seed}")
-    words = [piece[1:].decode() for piece in tokenizer.pieces if re.fullmatch(rb" [a-z]{3,}", piece)] + _THINGS
+    words = [piece[1:].decode() for piece in tokenizer.pieces if re.fullmatch(rb" [a-z]{3,}", piece)] + _WORDS
     if name == "small-talk":  # several turns, so that the model learns to answer the last one
         kinds = ("arithmetic", "arithmetic", "identity", "stories", "spelling", "counting")
         streams = [_generate_task(kind, tokenizer, held_out, f"{seed} {index}") for index, kind in enumerate(kinds)]

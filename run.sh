@@ -88,11 +88,15 @@ preset_demo() {
     PRETRAIN=(--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
         --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.07
         --eval-every 120 --eval-tokens 16384 --save-minutes 1)
-    MID=(--data arithmetic:16000 stories:3000 spelling:5000 counting:2000 identity:1500 small-talk:1500 long-stories:100
+    # Few long stories, so that RL has something left to teach.
+    MID=(--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
         --eval-every 100 --eval-tokens 8192 --save-minutes 1)
-    SFT=(--data arithmetic:500 stories:100 spelling:200 counting:100 identity:100 --eval-every 10 --eval-tokens 8192)
-    RL=(--data long-stories arithmetic:2500 --val-data long-stories:test --num-iterations 20 --examples-per-step 8
-        --num-samples 8 --max-new-tokens 40 --eval-examples 64 --eval-samples 4 --save-minutes 1)
+    SFT=(--data arithmetic:600 stories:100 spelling:300 counting:100 identity:100 --init-lr-frac 0.2
+        --eval-every 10 --eval-tokens 8192)
+    # The other tasks are there so that it does not forget them.
+    RL=(--data long-stories:5000 arithmetic:2000 stories:1000 --val-data long-stories:test --init-lr-frac 0.5
+        --num-iterations 32 --examples-per-step 8 --num-samples 8 --max-new-tokens 32
+        --eval-every 16 --eval-examples 64 --eval-samples 4 --save-minutes 1)
     BASE_EVAL=()
     CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-per-task 200 --max-new-tokens 48)
 }

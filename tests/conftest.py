@@ -13,6 +13,9 @@ import support
 import common
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Compiling is most of the tests' time, and these cut it to a third. `XLA_FLAGS= ./run.sh test` compiles as a run does.
+_older_emitters = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _older_emitters)
 
 
 @pytest.fixture(scope="session")

@@ -172,6 +172,8 @@ def test_arithmetic_answers_are_what_the_words_ask_for():
         a, b = map(int, re.findall(r"\d+", question))
         if re.search(r"from|less than", question):
             expected = b - a
+        elif re.search(r"/|divide|over|÷|quotient", question):
+            expected = a / b
         elif re.search(r"-|minus|take away|less|difference|decrease|reduce|subtract", question):
             expected = a - b
         else:

@@ -1,0 +1,93 @@
+"""run.sh's presets at a tiny size, and the installed command."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import hub
+import pytest
+import support
+
+CHAT = "--num-iterations 2 --eval-every 0"
+TINY = {
+    "JAXCHAT_PYTHON": sys.executable,
+    "TOK_FLAGS": "--vocab-size 320",
+    "PRETRAIN_FLAGS": " ".join([*support.TINY, "--max-seq-len 256 --window-pattern L --num-iterations 2"]),
+    "MID_FLAGS": f"{CHAT} --eval-tokens 512",
+    "SFT_FLAGS": f"{CHAT} --eval-tokens 512",
+    "RL_FLAGS": f"{CHAT} --examples-per-step 2 --num-samples 2 --max-new-tokens 4 --eval-examples 2 --eval-samples 2",
+    "EVAL_FLAGS": "--max-per-task 2 --max-new-tokens 4 --eval-tokens 512",
+}
+
+
+def run(*command, cwd, status=0, **env):
+    env = os.environ | TINY | {"RUN_DIR": "my run"} | {name: str(value) for name, value in env.items()}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@pytest.fixture
+def online(tmp_path):
+    with hub.serve() as server:
+        hub.stock(server)
+        bundle = f"{server.url}/eval_bundle.zip"
+        yield server, {"HF_ENDPOINT": server.url, "JAXCHAT_BUNDLE_URL": bundle, "JAXCHAT_DATA": tmp_path / "data"}
+
+
+def test_prepare_fetches_all_that_the_speedrun_needs(online, tmp_path):
+    server, env = online
+    run(support.ROOT / "run.sh", "prepare", "speedrun", cwd=tmp_path, **env)
+    assert sum("shard_" in path for path, _ in server.seen) == 171
+    assert [path.name for path in (tmp_path / "my run").iterdir()] == ["tokens"]
+    server.seen.clear()
+    done = run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
+    assert not server.seen
+    assert "To carry on" in done.stdout
+    report = (tmp_path / "my run" / "report.md").read_text()
+    assert "hellaswag" in report and "gsm8k" in report and "Before and after rl" in report
+
+
+# Stands in for Python. It notes each command, and answers the one question that run.sh asks between them.
+RECORDER = """#!/bin/sh
+printf '%s\\n' "$@" '' >>commands
+mkdir -p "$RUN_DIR/tokens" && head -c 4000000 /dev/zero >"$RUN_DIR/tokens/train_00000.tokens"
+"""
+
+
+@pytest.mark.parametrize("preset", [["demo"], ["laptop"], ["gpu"], ["speedrun"], ["own", "python", "python"]])
+def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
+    """At full size, which the tiny runs cannot check since their flags win."""
+    (tmp_path / "python").write_text(RECORDER)
+    (tmp_path / "python").chmod(0o755)
+    env = dict.fromkeys(TINY, "") | {"JAXCHAT_PYTHON": tmp_path / "python"}
+    run(support.ROOT / "run.sh", *preset, cwd=tmp_path, FRESH=1, **env)
+    stages = set()
+    for command in (tmp_path / "commands").read_text().strip().split("\n\n"):
+        script, *flags = command.split("\n")
+        stage = __import__(os.path.basename(script).removesuffix(".py"))
+        args = stage._parse_args(flags)
+        stages.add(stage.__name__)
+        assert getattr(args, "overwrite", True) or args.download_only
+    assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
+
+
+def test_a_wrong_preset_is_named(tmp_path):
+    assert "no preset called 'demmo'" in run(support.ROOT / "run.sh", "demmo", cwd=tmp_path, status=1).stderr
+
+
+def test_the_wheel_gives_a_command_that_trains_on_own_data(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=support.ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"jaxchat"}
+        (entry_points,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
+        assert "jaxchat = jaxchat.__main__:main" in wheel.read(entry_points).decode()
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "my text").mkdir()
+    (tmp_path / "my text" / "book.txt").write_text("\n".join(support.generated_text(300)))
+    support.write_jsonl(tmp_path / "chats.jsonl", [{"prompt": f"Say {n}.", "completion": n} for n in range(50)])
+    jaxchat, env = (sys.executable, "-m", "jaxchat"), {"PYTHONPATH": tmp_path / "site", "RUN_DIR": "", "RL_FLAGS": ""}
+    run(*jaxchat, "own", "my text", "chats.jsonl", cwd=tmp_path, **env)
+    assert (tmp_path / "runs" / "own" / "report.md").exists()
+    assert "--depth" in run(*jaxchat, "pretrain", "--help", cwd=tmp_path, **env).stdout
