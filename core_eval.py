@@ -486,24 +486,23 @@ def _remarks(result: _Result) -> str:
 
 
 def _score_table(columns: dict[str, dict[str, _Result]]) -> str:
-    """Tasks down and models across, beside GPT-2's published scores."""
-    cells: dict[str, dict[str, str]] = {}
-    remarks: dict[str, dict[str, str]] = {}
+    """Tasks down and models across, beside GPT-2's published scores, and then remarks."""
+    cells: dict[str, dict[str, float]] = {}
+    remarks = ""
     for column, results in columns.items():
         for name, result in results.items():
-            cells.setdefault(name, {})[column] = f"{result.value:.4f}"
+            cells.setdefault(name, {})[column] = result.value
             if remark := _remarks(result):
-                remarks.setdefault(name, {})[column] = f"{column}: {remark}" if len(columns) > 1 else remark
+                remarks += f"\n- {column}, {name}: {remark}" if len(columns) > 1 else f"\n- {name}: {remark}"
     for column, results in columns.items():
         for mean in _means(results):
-            cells.setdefault(mean.label, {})[column] = f"{mean.value:.4f}"
+            cells.setdefault(mean.label, {})[column] = mean.value
     published = {name: (task.gpt2, task.gpt2_xl) for name, task in _CORE.items()} | {"CORE": _GPT2_CORE}
-    rows = [["Task", *columns, "GPT-2", "GPT-2 XL", "Remarks"]]
+    rows = [["Task", *columns, "GPT-2", "GPT-2 XL"]]
     for name, found in cells.items():
-        theirs = [f"{value:.4f}" for value in published.get(name, ())] or ["", ""]
-        ours = [found.get(column, "") for column in columns]
-        rows.append([name, *ours, *theirs, ". ".join(remarks.get(name, {}).values())])
-    return _markdown_table(rows)
+        values = [*map(found.get, columns), *published.get(name, (None, None))]
+        rows.append([name, *("" if value is None else f"{value:.4f}" for value in values)])
+    return f"{_markdown_table(rows)}\n{remarks}".rstrip()
 
 
 def _read_stored(path: Path | None, fingerprint: str | None) -> dict[str, Any]:
