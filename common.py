@@ -248,13 +248,13 @@ def _has_cudnn(head_dim: int) -> bool:
     return True
 
 
-def to_devices(array: np.ndarray, sharding: NamedSharding) -> Array:
+def _to_devices(array: np.ndarray, sharding: NamedSharding) -> Array:
     """Place an array that every host holds. It is copied, so the caller may go on changing it."""
     return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
 
 
 def split_rows(devices: Devices, *arrays: np.ndarray) -> list[Array]:
-    return [to_devices(array, devices.sharding(_AXIS)) for array in arrays]
+    return [_to_devices(array, devices.sharding(_AXIS)) for array in arrays]
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -862,7 +862,7 @@ def _as_text(value: Any, name: str) -> str:
     return str(value)
 
 
-def parse_messages(turns: Any) -> list[Message]:
+def _parse_messages(turns: Any) -> list[Message]:
     """Messages in the form that `Tokenizer.render` takes. Raises ValueError, naming what is wrong."""
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("the messages must be a list of objects with a role and a content")
@@ -912,7 +912,7 @@ def _parse_conversation(record: Any) -> Conversation:
             found = f"the keys {list(record)}" if isinstance(record, dict) else f"{record!r:.40}"
             shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
             raise ValueError(f"a conversation needs {shapes}; found {found}")
-    messages = parse_messages(turns)
+    messages = _parse_messages(turns)
     if isinstance(record, dict) and record.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _as_text(record["system"], "system")})
     if messages[-1]["role"] == "user":
@@ -1688,7 +1688,8 @@ def forward(
         keys.append(k)
         values.append(v)
         x = x + _linear(y.swapaxes(1, 2).reshape(x.shape), layer["attn_proj"])
-        x = x + _linear(jnp.square(jax.nn.relu(_linear(_norm(x), layer["fc"]))), layer["mlp_proj"])
+        h = jnp.square(jax.nn.relu(_linear(_norm(x), layer["fc"])))
+        x = x + _linear(h, layer["mlp_proj"])
         if index == config.depth // 2:
             middle = x
     # Backout: take away features from mid-depth, which later layers needed and the prediction does not.
@@ -1887,7 +1888,7 @@ def _named(tree: Any) -> dict[str, Any]:
 
 def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
     """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
-    return jax.tree.map_with_path(lambda path, leaf: to_devices(arrays[_array_name(path)], leaf.sharding), like)
+    return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
 
 
 def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
@@ -2171,7 +2172,7 @@ _PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
 _PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 
 
-def peak_flops(devices: Devices) -> float | None:
+def _peak_flops(devices: Devices) -> float | None:
     """Of all the devices together, or None for a kind that is not in the table."""
     return next((peak * 1e12 * devices.count for name, peak in _PEAK_TFLOPS.items() if name in devices.kind), None)
 
@@ -2409,7 +2410,7 @@ class Run:
             *(f"{name} {value:.3f}" for name, value in metrics.items()),
             f"{speed:,.0f} tokens/s",
         ]
-        if peak := peak_flops(self._devices):
+        if peak := _peak_flops(self._devices):
             self._line["mfu"] = speed * flops_per_token(self._config) / peak
             status.append(f"MFU {self._line['mfu']:.1%}")
         self._bar.set_postfix_str(", ".join(status), refresh=False)

@@ -91,14 +91,14 @@ preset_demo() {
     # Few long stories, so that RL has something left to teach.
     MID=(--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
         --eval-every 100 --eval-tokens 8192 --save-minutes 1)
-    SFT=(--data arithmetic:600 stories:100 spelling:300 counting:100 identity:100 --init-lr-frac 0.2
-        --eval-every 10 --eval-tokens 8192)
-    # The other tasks are there so that it does not forget them.
-    RL=(--data long-stories:5000 arithmetic:2000 stories:1000 --val-data long-stories:test --init-lr-frac 0.5
-        --num-iterations 32 --examples-per-step 8 --num-samples 8 --max-new-tokens 32
-        --eval-every 16 --eval-examples 64 --eval-samples 4 --save-minutes 1)
+    SFT=(--data arithmetic:600 stories:200 long-stories:60 spelling:300 counting:100 identity:100 --init-lr-frac 0.2
+        --eval-every 15 --eval-tokens 8192)
+    # On long stories alone, it would learn to take two steps whatever the question.
+    RL=(--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
+        --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
+        --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1)
     BASE_EVAL=()
-    CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-per-task 200 --max-new-tokens 48)
+    CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48)
 }
 
 preset_speedrun() {
@@ -120,10 +120,10 @@ preset_laptop() {
     TOK=(--data climbmix:1 --vocab-size 8192)
     PRETRAIN=(--depth 6 --head-dim 64 --max-seq-len 512 --window-pattern L --total-batch-size 16384
         --num-iterations 1500 --eval-every 100 --eval-tokens 65536 --sample-every 100)
-    MID=(--data smoltalk:10000 mmlu:3000 gsm8k arithmetic:15000 stories:3000 spelling:8000 counting:3000 identity:1500
-        --eval-tokens 65536)
+    MID=(--data smoltalk:10000 mmlu:3000 gsm8k arithmetic:15000 stories:3000 long-stories:200
+        spelling:8000 counting:3000 identity:1500 --eval-tokens 65536)
     SFT=(--data smoltalk:1000 arc-easy:300 gsm8k:300 arithmetic:300 spelling:100 identity:100 --eval-tokens 65536)
-    RL=(--data long-stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100)
+    RL=(--data long-stories stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100)
     BASE_EVAL=(--tasks core bpb --max-per-task 50 --eval-tokens 65536)
     CHAT_EVAL=(--tasks chat arithmetic long-stories --max-per-task 50 --max-new-tokens 256)
 }
