@@ -537,7 +537,7 @@ box.onkeydown = event => {
 # ======================================================================================================================
 
 
-def _parse_args() -> argparse.Namespace:
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.Parser(__doc__)
     parser.flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
@@ -554,7 +554,7 @@ def _parse_args() -> argparse.Namespace:
     parser.add_argument(
         "--api-key", default=os.environ.get("JAXCHAT_API_KEY"), help="default: $JAXCHAT_API_KEY, if set"
     )
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.serve and (args.prompt or args.raw):
         parser.error("--serve goes with neither -p nor --raw")
     if args.serve and args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
@@ -564,8 +564,8 @@ def _parse_args() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = _parse_args()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
     checkpoint = common.load_checkpoint(args.parent)
     questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
     if not args.raw and not all(question.strip() for question in questions):

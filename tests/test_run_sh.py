@@ -36,13 +36,16 @@ def online(tmp_path):
         yield server, {"HF_ENDPOINT": server.url, "JAXCHAT_BUNDLE_URL": bundle, "JAXCHAT_DATA": tmp_path / "data"}
 
 
-def test_prepare_fetches_all_that_the_speedrun_needs(online, tmp_path):
+@pytest.mark.parametrize(("preset", "shards"), [("speedrun", 171), ("gpu", 27), ("laptop", 2)])
+def test_a_preset_runs_on_what_prepare_fetched(preset, shards, online, tmp_path):
     server, env = online
-    run(support.ROOT / "run.sh", "prepare", "speedrun", cwd=tmp_path, **env)
-    assert sum("shard_" in path for path, _ in server.seen) == 171
+    if preset == "gpu":  # it has the speedrun's mixture, which is slow to generate
+        env["MID_FLAGS"] = TINY["MID_FLAGS"] + " --data smoltalk"
+    run(support.ROOT / "run.sh", "prepare", preset, cwd=tmp_path, **env)
+    assert sum("shard_" in path for path, _ in server.seen) == shards
     assert [path.name for path in (tmp_path / "my run").iterdir()] == ["tokens"]
     server.seen.clear()
-    done = run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
+    done = run(support.ROOT / "run.sh", preset, cwd=tmp_path, **env)
     assert not server.seen
     assert "To carry on" in done.stdout
     report = (tmp_path / "my run" / "report.md").read_text()
