@@ -96,8 +96,20 @@ def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
     return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@functools.cache
+def code_fingerprint() -> str:
+    """Of this file and the running script, as they were when first asked for."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
+    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
+
+
 def run_script(main: Callable[[], None]) -> None:
     """Run a stage, turning the failures that are not bugs into one line and an exit status."""
+    code_fingerprint()  # now, since the files may be edited during the run
     status = 1
     try:
         return main()
@@ -225,7 +237,11 @@ def choose_devices(head_dim: int, dtype: str | None = None, among: Sequence[Any]
     """A mesh of all devices, or of `among`, with the fastest number format and attention kernel that they have."""
     among = jax.devices() if among is None else among
     platform = among[0].platform
-    mesh = jax.make_mesh((len(among),), (_AXIS,), (AxisType.Explicit,), devices=among)
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():  # or every host would write as the first
+        raise UserError("this machine is one of several hosts; set JAXCHAT_COORDINATOR=auto on each of them")
+    if platform == "tpu":  # in the order of their links; make_mesh refuses the GPUs of several nodes
+        among = jax.make_mesh((len(among),), (_AXIS,), (AxisType.Explicit,), devices=among).devices.tolist()
+    mesh = Mesh(np.array(among), (_AXIS,), axis_types=(AxisType.Explicit,))
     is_ampere = platform == "gpu" and re.match(r"([89]|\d\d)\.", str(getattr(among[0], "compute_capability", "")))
     dtype = dtype or ("bfloat16" if platform == "tpu" or is_ampere else "float32")
     if dtype == "float32" and platform != "cpu":
@@ -419,10 +435,6 @@ class Tokenizer:
             elif not in_tool:
                 kept.append(token)
         return self.decode(kept)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -707,6 +719,8 @@ def read_json(path: Path) -> Any:
 
 def lock_folder(folder: Path, *, wait: bool = False) -> IO[str]:
     """Keep other writers out until the result is closed. The system lifts the lock when a process dies."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file, where a folder is needed")
     folder.mkdir(parents=True, exist_ok=True)
     lock = (folder / ".lock").open("w")
     try:
@@ -1228,21 +1242,30 @@ def load_mixture(
     Without `val_sources`, generated tasks give held-out problems and any other source gives up 4% of its prompts, to
     at most 500. Copies of a prompt fall on the same side.
     """
+
+    def prompt_key(conversation: Conversation) -> str:
+        return _digest(json.dumps(conversation.messages[:-1]).encode())
+
     train: list[Conversation] = []
     val = [row for source in val_sources or () for row in load_conversations(parse_source(source), tokenizer)]
     for source in map(parse_source, sources):
         rows = load_conversations(source, tokenizer, seed)
-        if not val_sources and source.name in TASK_NAMES and source.name not in _DATA_SETS:
+        is_generated = source.name in TASK_NAMES and source.name not in _DATA_SETS
+        if is_generated and not val_sources:
             val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
         elif not val_sources:
-            keys = [_digest(json.dumps(row.messages[:-1]).encode()) for row in rows]
-            distinct = sorted(set(keys))
+            distinct = sorted(set(map(prompt_key, rows)))
             held_out = set(distinct[: min(500, len(distinct) - 1, len(distinct) // 25 or 1)])
-            val += [row for row, key in zip(rows, keys, strict=True) if key in held_out]
-            rows = [row for row, key in zip(rows, keys, strict=True) if key not in held_out]
+            val += [row for row in rows if prompt_key(row) in held_out]
+        if source.name not in TASK_NAMES or not (val_sources or is_generated):  # no split keeps these apart
+            held_out, count = set(map(prompt_key, val)), len(rows)
+            rows = [row for row in rows if prompt_key(row) not in held_out]
+            log(f"{source.name}: {count - len(rows):,} conversations are kept out of training, for validation")
         log(f"{source.name}: {len(rows):,} conversations" + (f" x {source.repeat}" if source.repeat > 1 else ""))
         train += rows * source.repeat
-    if not val:
+    if not train and val_sources:
+        raise UserError("every prompt of --data is also in --val-data, which leaves nothing to train on")
+    if not val or not train:
         raise UserError(
             "there is only one prompt, so none can be held out for validation; add more, or give --val-data"
         )
@@ -1360,7 +1383,7 @@ class Corpus:
 
     def __init__(self, folder: Path, split: str) -> None:
         if not (folder / "tokens.json").is_file():
-            raise UserError(f"{folder} is not a finished tokens folder: make one with tok.py --out {folder}")
+            raise UserError(f"{folder} is not a finished tokens folder; tok.py --data TEXT --out DIR makes one")
         manifest = read_json(folder / "tokens.json")
         if manifest.get("format") != TOKENS_FORMAT:
             raise UserError(f"{folder} has token format {manifest.get('format')}; this jaxchat reads {TOKENS_FORMAT}")
@@ -2185,12 +2208,6 @@ def checkpoint_space(config: Config) -> int:
     return (_KEPT_CHECKPOINTS + 1) * 4 * (3 * count_params(config) - count_params(config, "matrix"))
 
 
-def code_fingerprint() -> str:
-    """Of this file and the running script."""
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
-    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
-
-
 def note_changed_code(folder: Path, fingerprint: str) -> None:
     if fingerprint != code_fingerprint():
         log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
@@ -2275,7 +2292,7 @@ class Run:
         self._line: dict[str, Any] = {}  # the newest step's metrics, written once nothing more can be added
         self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
         self._saving: Future[None] | None = None
-        self._stop_signal = 0
+        self._signals: list[int] = []
         self._resumed: Checkpoint | None = None
 
     def __enter__(self) -> "Run":
@@ -2283,6 +2300,11 @@ class Run:
         sources = [path.resolve().parent for path in _checkpoint_folders(parent)] if parent else []
         if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
             raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
+        if is_first_host() and not self._args.overwrite and not _checkpoint_folders(folder):
+            # A run of ours that died before its first save has a lock file and no summary.
+            found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
+            if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
+                raise UserError(f"{found[0]} is not from a run that can resume; choose another --out, or --overwrite")
         with contextlib.ExitStack() as cleanup:
             if is_first_host():
                 cleanup.enter_context(lock_folder(folder))
@@ -2339,19 +2361,21 @@ class Run:
         """The steps left to take. Meanwhile SIGTERM and Ctrl-C wait for the step's end; a second Ctrl-C does not."""
 
         def on_signal(number: int, _: object) -> None:
-            if self._stop_signal == number == signal.SIGINT:
+            self._signals.append(number)
+            if self._signals.count(signal.SIGINT) > 1:
                 raise KeyboardInterrupt
-            self._stop_signal = number
 
         with contextlib.ExitStack() as handlers:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGINT):
                     handlers.callback(signal.signal, number, signal.signal(number, on_signal))
-            self._bar = handlers.enter_context(
-                progress(total=self._steps, initial=self.step, desc=self._stage, unit="step")
-            )
+            look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
+            self._bar = progress(total=self._steps, initial=self.step, desc=self._stage, bar_format=look)
+            handlers.enter_context(self._bar)
             self._clock = self._saved_at = self._printed_at = time.monotonic()
             yield from range(self.step, self._steps)
+        if _on_any_host(bool(self._signals))[0]:  # one came during the last save
+            self._stop()
 
     def record(self, state: State, loss: Array, **metrics: float) -> None:
         """Log the step just taken, save if it is time, and stop if told to."""
@@ -2361,14 +2385,12 @@ class Run:
         if self._saving and self._saving.done():
             self._saving.result()
         overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
-        stop, overdue = _on_any_host(self._stop_signal != 0, overdue)
+        stop, overdue = _on_any_host(bool(self._signals), overdue)
         every = self._args.save_every
         if stop or overdue or self.step == self._steps or (every > 0 and self.step % every == 0):
             self._save(state, wait=stop or self.step == self._steps)
         if stop:
-            self._write_line()
-            log(f"stopped at step {self.step} and saved; run the same command again to carry on")
-            raise SystemExit(128 + (self._stop_signal or signal.SIGTERM))
+            self._stop()
 
     def due(self, every: int) -> bool:
         """Whether something done every `every` steps is due now. Follow it with `note`, so that it is not timed."""
@@ -2387,6 +2409,11 @@ class Run:
 
     def model(self, state: State) -> Model:
         return make_model(self._config, self._tokenizer, self._devices, state.params)
+
+    def _stop(self) -> NoReturn:
+        self._write_line()
+        log(f"stopped at step {self.step} and saved; run the same command again to carry on")
+        raise SystemExit(128 + (self._signals or [signal.SIGTERM])[0])
 
     def _settle(self) -> None:
         """Wait for the newest step, and make its line."""

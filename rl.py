@@ -77,20 +77,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
+    rows = args.examples_per_step * args.num_samples
 
+    def layout_for(length: int) -> common.Layout:
+        return common.make_layout(devices, rows, length, args.device_batch_size, "--examples-per-step x --num-samples")
+
+    layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2)
         train, longest = _fitting(train, parent, "training")
-        val, _ = _fitting(
-            [val[at] for at in np.random.default_rng(0).permutation(len(val))[: args.eval_examples]], parent, "held-out"
-        )
-        layout = common.make_layout(
-            devices,
-            rows=args.examples_per_step * args.num_samples,
-            length=common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128),
-            at_once=args.device_batch_size,
-            flag="--examples-per-step x --num-samples",
-        )
+        chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
+        val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
+        layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
         steps = args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step)
 
         def pass_at_k(state: common.State) -> dict[str, float]:

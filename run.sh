@@ -20,6 +20,9 @@ VENV=$HERE/.venv
 PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
 
 fail() { echo "error: $*" >&2; exit 1; }
+several_hosts() {
+    [ -n "${JAXCHAT_COORDINATOR:-}" ] || [ "${SLURM_STEP_NUM_TASKS:-1}" -gt 1 ] || [[ ${TPU_WORKER_HOSTNAMES:-} == *,* ]]
+}
 title() { printf '\n== %s\n' "$*" >&2; }
 
 # ---- Set-up
@@ -152,13 +155,22 @@ size_to_tokens() {
 
 # ---- The pipeline
 
+# Run a script, and pass on a request to stop, so that it can save first.
+script() {
+    local name=$1
+    shift
+    trap 'kill -TERM $! 2>/dev/null || true; wait; exit 143' TERM INT
+    "$PYTHON" "$HERE/$name.py" "$@" &
+    wait $!
+    trap - TERM INT
+}
+
 # shellcheck disable=SC2086  # the *_FLAGS variables are meant to be split
 stage() {
-    local script=$1 flags=$2 fresh=
+    local name=$1 flags=$2
     shift 2
-    [ "${FRESH:-0}" = 0 ] || fresh=--overwrite
-    title "$script"
-    "$PYTHON" "$HERE/$script.py" "$@" $fresh $flags
+    title "$name"
+    script "$name" "$@" $flags
 }
 
 # shellcheck disable=SC2086
@@ -167,8 +179,7 @@ evaluate() {
     shift
     [ $# -gt 0 ] || return 0
     title "core_eval: $model"
-    [ "${FRESH:-0}" = 0 ] || rm -f "$RUN/$model/eval.json"
-    "$PYTHON" "$HERE/core_eval.py" --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
+    script core_eval --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
 }
 
 # ${A[@]+"${A[@]}"} is how bash 3.2 passes an array that may be empty.
@@ -176,14 +187,19 @@ evaluate() {
 prepare() {
     if [ "$PRESET" != demo ] && [ "$PRESET" != own ]; then # a failed download should cost no training time
         title "Fetching every stage's data"
-        "$PYTHON" "$HERE/midtrain.py" --download-only ${MID[@]+"${MID[@]}"} ${MID_FLAGS:-}
-        "$PYTHON" "$HERE/sft.py" --download-only ${SFT[@]+"${SFT[@]}"} ${SFT_FLAGS:-}
-        "$PYTHON" "$HERE/rl.py" --download-only ${RL[@]+"${RL[@]}"} ${RL_FLAGS:-}
-        "$PYTHON" "$HERE/core_eval.py" --download-only --tasks core chat ${EVAL_FLAGS:-}
+        script midtrain --download-only ${MID[@]+"${MID[@]}"} ${MID_FLAGS:-}
+        script sft --download-only ${SFT[@]+"${SFT[@]}"} ${SFT_FLAGS:-}
+        script rl --download-only ${RL[@]+"${RL[@]}"} ${RL_FLAGS:-}
+        script core_eval --download-only --tasks core chat ${EVAL_FLAGS:-}
     elif [ "$PRESET" = own ]; then
-        "$PYTHON" "$HERE/midtrain.py" --download-only "${MID[@]}" ${MID_FLAGS:-}
+        script midtrain --download-only "${MID[@]}" ${MID_FLAGS:-}
     fi
+    [ "${FRESH:-0}" = 0 ] || TOK+=(--overwrite)
     stage tok "${TOK_FLAGS:-}" --out "$RUN/tokens" "${TOK[@]}"
+    if [ "${FRESH:-0}" != 0 ]; then # every stage at once, so that none is left over to refuse its new parent
+        rm -rf "$RUN"/{base,mid,sft,rl}/{step_[0-9]*,metrics.jsonl,summary.json,eval.json}
+        echo "The earlier run is discarded. If this one stops, carry on without FRESH=1." >&2
+    fi
 }
 
 train() {
@@ -199,11 +215,11 @@ train() {
         stage rl "${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl" ${RL[@]+"${RL[@]}"}
         evaluate rl ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
     fi
-    [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-0}}" = 0 ] || return 0
-    "$PYTHON" "$HERE/core_eval.py" --report "$RUN"
-    if [ -z "${JAXCHAT_COORDINATOR:-}" ]; then
+    [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-${TPU_WORKER_ID:-0}}}" = 0 ] || return 0
+    script core_eval --report "$RUN"
+    if ! several_hosts; then
         title "A conversation"
-        "$PYTHON" "$HERE/chat.py" --from "$RUN/$last" --temperature 0 --max-tokens 48 -p "Who are you?" \
+        script chat --from "$RUN/$last" --temperature 0 --max-tokens 48 -p "Who are you?" \
             -p "What is 127 times 46?" -p "Spell the word freedom."
     fi
     printf '\nTo carry on:  %q %q --from %q\n' "$PYTHON" "$HERE/chat.py" "$RUN/$last"
@@ -224,6 +240,9 @@ case $PRESET in
 esac
 declare -F "preset_$PRESET" >/dev/null || fail "there is no preset called '$PRESET'; see ./run.sh --help"
 [ $# = 0 ] || [ "$PRESET" = own ] || fail "unexpected argument '$1'; flags go in PRETRAIN_FLAGS and the like: see ./run.sh --help"
+if [ "${FRESH:-0}" != 0 ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
+    fail "with several hosts, run 'FRESH=1 ./run.sh prepare $PRESET' on one of them, and then all without FRESH"
+fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
 "preset_$PRESET" "$@"
 setup

@@ -37,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parent, data = common.open_inputs(args, sources, val_sources)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype)
+    rows = args.examples_per_step
 
+    def layout_for(length: int) -> common.Layout:
+        return common.make_layout(devices, rows, length, args.device_batch_size, "--examples-per-step")
+
+    layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "sft", parent, data) as run:
         # The data are drawn with another seed than in midtraining, so that generated problems are new ones.
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 1)
@@ -45,9 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         val_examples = common.render_all(val, tokenizer, config.context, "validation")
         # One length for the whole run, since every other length would cost a compilation.
         length = min(config.context, common.bucket(max(len(example.tokens) for example in examples + val_examples) - 1))
-        layout = common.make_layout(
-            devices, args.examples_per_step, length, args.device_batch_size, "--examples-per-step"
-        )
+        layout = layout_for(length)
         val_count = math.ceil(args.eval_tokens / length) if args.eval_tokens else 40 * layout.rows
         val_rows = [
             [val_examples[index]] for index in np.random.default_rng(0).permutation(len(val_examples))[:val_count]

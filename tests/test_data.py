@@ -149,6 +149,9 @@ def test_a_held_out_prompt_is_never_trained_on(tmp_path):
     train, val = common.load_mixture([f"{path}:x2"], None, TOKENIZER, seed=0)
     assert (len(train), len(val)) == (2 * 288, 12)
     assert not {row.messages[0]["content"] for row in train} & {row.messages[0]["content"] for row in val}
+    (tmp_path / "val.jsonl").write_text(path.read_text().splitlines()[0])  # inside the training folder
+    train, val = common.load_mixture([str(tmp_path)], [str(tmp_path / "val.jsonl")], TOKENIZER, seed=0)
+    assert (len(train), len(val)) == (297, 1)
 
 
 # ---- Generated tasks
@@ -283,6 +286,8 @@ def test_one_book_is_split_the_same_way_each_time_and_nothing_is_lost(tmp_path, 
     (tmp_path / "book.txt").write_text(book)
     for name in "ab":
         run_tok("--data", tmp_path / "book.txt", "--out", tmp_path / name)
+    run_tok("--data", tmp_path / "book.txt", "--out", tmp_path)  # beside the text
+    assert documents(tmp_path, "train") == documents(tmp_path / "a", "train")
     train, val = documents(tmp_path / "a", "train"), documents(tmp_path / "a", "val")
     assert val == documents(tmp_path / "b", "val")
     assert "".join(itertools.chain(*itertools.zip_longest(val, train, fillvalue=""))) == book

@@ -65,15 +65,28 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
     (tmp_path / "python").write_text(RECORDER)
     (tmp_path / "python").chmod(0o755)
     env = dict.fromkeys(TINY, "") | {"JAXCHAT_PYTHON": tmp_path / "python"}
+    for name in ("step_000009", "notes"):
+        (tmp_path / "my run" / "rl" / name).mkdir(parents=True)
     run(support.ROOT / "run.sh", *preset, cwd=tmp_path, FRESH=1, **env)
     stages = set()
     for command in (tmp_path / "commands").read_text().strip().split("\n\n"):
         script, *flags = command.split("\n")
         stage = __import__(os.path.basename(script).removesuffix(".py"))
-        args = stage._parse_args(flags)
+        stage._parse_args(flags)
         stages.add(stage.__name__)
-        assert getattr(args, "overwrite", True) or args.download_only
+    assert os.listdir(tmp_path / "my run" / "rl") == ["notes"]
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
+
+
+def test_sigterm_reaches_the_stage_and_ends_the_pipeline(tmp_path):
+    stage = "#!/bin/sh\ntrap 'echo saved; exit 143' TERM\necho started\nfor _ in $(seq 300); do sleep 0.1; done\n"
+    (tmp_path / "python").write_text(stage)
+    (tmp_path / "python").chmod(0o755)
+    env = os.environ | {"JAXCHAT_PYTHON": str(tmp_path / "python"), "RUN_DIR": str(tmp_path)}
+    with subprocess.Popen([support.ROOT / "run.sh"], env=env, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "started\n"
+        process.terminate()
+        assert (process.stdout.read(), process.wait()) == ("saved\n", 143)
 
 
 def test_a_wrong_preset_is_named(tmp_path):

@@ -151,11 +151,14 @@ def test_nothing_is_overwritten_by_surprise(runs, tiny_tokens, tmp_path, capsys,
     assert "the code has changed" in notices  # since the script that runs now is pytest
 
     other = support.write_jsonl(tmp_path / "other.jsonl", [{"question": "a", "answer": "b"}])
+    (foreign := tmp_path / "foreign" / "step_1000").mkdir(parents=True)
     refusals = {
         "--seed was 0 and is now 1": ["--seed", "1"],
         "the data was": ["--data", str(other)],
         "the parent checkpoint was": ["--from", str(runs / "sft")],
         "would replace": ["--from", str(out), "--overwrite"],
+        "not from a run that can resume": ["--out", str(foreign.parent)],
+        "is a file": ["--out", str(other)],
         "holds no checkpoint": ["--from", str(tmp_path)],
         "is not a file": ["--data", str(tmp_path / "missing.jsonl"), "--overwrite"],
         "only one prompt": ["--data", str(other), "--overwrite"],
@@ -173,6 +176,18 @@ def test_nothing_is_overwritten_by_surprise(runs, tiny_tokens, tmp_path, capsys,
 
     support.run("midtrain", *flags, "--num-iterations", 2, "--overwrite")
     assert (len(support.read_metrics(out)), common.load_checkpoint(out).run["step"]) == (2, 2)
+
+
+def test_a_signal_during_the_last_save_stops_the_run_before_its_evaluation(tiny_tokens, tmp_path, monkeypatch):
+    save = common.save_checkpoint
+    monkeypatch.setattr(common, "save_checkpoint", lambda *args: (os.kill(os.getpid(), signal.SIGTERM), save(*args)))
+    monkeypatch.setattr(common, "start_jax", lambda args: None)
+    flags = ["--data", str(tiny_tokens), "--out", str(tmp_path), *support.TINY, "--num-iterations", "1"]
+    with pytest.raises(SystemExit, match="143"):
+        pretrain.main(flags)
+    assert common.load_checkpoint(tmp_path).run["step"] == 1 and "val_bpb" not in support.read_metrics(tmp_path)[0]
+    support.run("pretrain", *flags)
+    assert ["val_bpb" in line for line in support.read_metrics(tmp_path)] == [True]
 
 
 def test_pretraining_continues_a_model_only_with_its_own_tokenizer(runs, tiny_tokens, tmp_path):

@@ -38,7 +38,7 @@ def serve(model, monkeypatch):
 
         def serve(*flags):
             monkeypatch.setattr(sys, "argv", ["chat.py", "--from", ".", "--serve", "--port", "0", *map(str, flags)])
-            serve.server = server = stack.enter_context(chat._Server(model, chat._parse_args()))
+            serve.server = server = stack.enter_context(chat._Server(model, chat._parse_args(None)))
             threading.Thread(target=server.serve_forever, args=[0.01]).start()
             stack.callback(server.worker.shutdown)
             stack.callback(server.shutdown)
