@@ -91,7 +91,7 @@ def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: s
 def _shown(tokenizer: common.Tokenizer, reply: common.Reply, at: int) -> bytes:
     """How a reply's token reads. A call comes out as `[calculator: 6*7 = 42] `."""
     special, token = tokenizer.special, reply.tokens[at]
-    marks = {special.bos: b"", special.assistant_end: b""}
+    marks = dict.fromkeys(special.ends, b"")
     marks |= {special.python_start: b"[calculator: ", special.python_end: b" = "}
     if not reply.sampled[at]:  # a result that the model makes up must not pass for the calculator's
         marks |= {special.output_start: b"", special.output_end: b"] "}
@@ -104,7 +104,7 @@ def _reply(
     model: Model, prompt: list[int], sampling: Sampling, stops: Sequence[str] = (), reserve: int = 0
 ) -> Iterator[_Piece]:
     """Stream a reply. The cache is sized for at least `reserve` new tokens, so lower limits share one program."""
-    ends = model.tokenizer.special.bos, model.tokenizer.special.assistant_end
+    ends = model.tokenizer.special.ends
     decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
     reserved = sampling._replace(max_tokens=max(sampling.max_tokens, reserve))
     held, count = "", 0
@@ -547,7 +547,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens, up to this probability")
     parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
     parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
-    parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    common.add_device_flags(parser, hosts=False)
     parser.add_argument("--serve", action="store_true", help="serve a chat page and OpenAI's API")
     parser.flag("--host", str, "127.0.0.1", "the address to serve on")
     parser.flag("--port", common.at_least(0), 8000, "the port to serve on; 0 for any free one")

@@ -153,9 +153,11 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
     return parse
 
 
-def add_device_flags(parser: Parser) -> None:
-    env = os.environ.get
+def add_device_flags(parser: Parser, *, hosts: bool = True) -> None:
     parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    if not hosts:
+        return
+    env = os.environ.get
     parser.flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
     parser.flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
     parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
@@ -346,6 +348,11 @@ class Special(NamedTuple):
     python_end: int
     output_start: int
     output_end: int
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """The tokens at which a reply stops."""
+        return self.assistant_end, self.bos
 
 
 class Example(NamedTuple):
@@ -613,7 +620,8 @@ def _csv_records(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
     skipped, header = next(((index, line) for index, line in enumerate(lines) if line.strip(",;\t \n")), (0, ""))
     delimiter = max("\t,;" if _format(path) == ".tsv" else ",;\t", key=header.count)
     csv.field_size_limit(_MAX_RECORD)
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         names = next(reader, [])
@@ -623,13 +631,14 @@ def _csv_records(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(
-                        f"{len(cells)} fields under {len(names)} headings; quote text that holds {delimiter!r}"
-                    )
+                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings")
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("a quotation mark seems to join several rows into one")
                 yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}") from None
+        rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
+        raise UserError(f"{path}, line {line}: {error}; {rule}") from None
 
 
 def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
@@ -676,7 +685,7 @@ def _tidy(value: Any, where: str, depth: int = 0) -> Any:
         raise UserError(f"{where}: nested deeper than the limit of {_MAX_NESTING} levels")
     if isinstance(value, dict):
         tidied = {key.strip().lower(): _tidy(item, where, depth + 1) for key, item in value.items()}
-        if len(tidied) < len(value):
+        if len(tidied) < len(value) and (depth == 0 or tidied.keys() & {"role", "content", "from", "value"}):
             raise UserError(f"{where}: two keys differ only in letter case")
         return tidied
     if isinstance(value, list):
@@ -686,7 +695,7 @@ def _tidy(value: Any, where: str, depth: int = 0) -> Any:
             value.encode()
         except UnicodeEncodeError:
             raise UserError(f"{where}: a \\u escape holds half of a character") from None
-    return value
+    return None if isinstance(value, float) and math.isnan(value) else value  # which is how pandas writes a gap
 
 
 @contextlib.contextmanager
@@ -873,80 +882,96 @@ _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 def _as_text(value: Any, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
         raise ValueError(f"{name} must be some text, not {value!r:.40}")
-    return str(value)
+    return format(Decimal(str(value)), "f") if isinstance(value, float) else str(value)  # 0.00001, and not 1e-05
 
 
-def _parse_messages(turns: Any) -> list[Message]:
-    """Messages in the form that `Tokenizer.render` takes. Raises ValueError, naming what is wrong."""
-    if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
+def _parse_content(content: Any, role: str, name: str) -> Any:
+    if not isinstance(content, list):
+        return _as_text(content, name)
+    kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
+    parts = []
+    for part in content:
+        match part:
+            case {"type": str(kind), "text": str(text)} if kind.lower() in kinds:
+                parts.append({"type": kind.lower(), "text": text})
+            case _:
+                raise ValueError(f"each part of {name} needs a text and a type among: {', '.join(kinds)}")
+    return parts if any(part["type"] != "text" for part in parts) else _as_text(_said(parts), name)
+
+
+def _said(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _parse_messages(turns: Any) -> Conversation:
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("the messages must be a list of objects with a role and a content")
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         name, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        role = _ROLES.get(str(name).strip().lower())
+        role = _ROLES.get(str(name).strip().lower(), "")
         expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
         if role != expected and (role, number) != ("system", 1):
             raise ValueError(f"message {number} has the role {name!r} where the {expected}'s turn should come")
-        if isinstance(content, list):
-            kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
-            if not all(
-                isinstance(p, dict) and p.get("type") in kinds and isinstance(p.get("text"), str) for p in content
-            ):
-                raise ValueError(f"each part of message {number} needs a text and a type among: {', '.join(kinds)}")
-            if all(part["type"] == "text" for part in content):
-                content = "".join(part["text"] for part in content)
-        if not isinstance(content, str | list):
-            content = _as_text(content, f"the content of message {number}")
-        messages.append({"role": role, "content": content})
-    return messages
-
-
-def _parse_conversation(record: Any) -> Conversation:
-    if isinstance(record, dict):
-        record = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
-    match record:
-        case list(turns) | {"messages": turns} | {"conversations": turns}:
-            pass
-        case {"question": question, "answer": answer}:
-            if "choices" in record:
-                raise ValueError("choices would be ignored: write them into the question")
-            question, answer = _as_text(question, "question"), _as_text(answer, "answer")
-            if _MARKED_NUMBER.search(answer):  # only in GSM8K's style do angle brackets mean a call
-                return _exchange(question, answer)
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        case {"instruction": question, "output": answer} | {"prompt": question, "completion": answer}:
-            question = _as_text(question, "the instruction or prompt")
-            if str(record.get("input", "")).strip():
-                question += "\n\n" + _as_text(record["input"], "input")
-            turns = [
-                {"role": "user", "content": question},
-                {"role": "assistant", "content": _as_text(answer, "the reply")},
-            ]
-        case _:
-            found = f"the keys {list(record)}" if isinstance(record, dict) else f"{record!r:.40}"
-            shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
-            raise ValueError(f"a conversation needs {shapes}; found {found}")
-    messages = _parse_messages(turns)
-    if isinstance(record, dict) and record.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _as_text(record["system"], "system")})
-    if messages[-1]["role"] == "user":
+        if turn.get("tool_calls"):
+            raise ValueError(f"message {number} has tool_calls; write the calculator's as parts of type python")
+        if content or role != "system":
+            content = _parse_content(content, role, f"the content of message {number}")
+            messages.append({"role": role, "content": content})
+    if messages and messages[-1]["role"] == "user":
         messages.pop()  # nothing follows it, so it changes no target
     if not messages or messages[-1]["role"] != "assistant":
         raise ValueError("the assistant never speaks, so there is nothing to learn")
-    last = messages[-1]["content"]
-    return Conversation(
-        messages, last if isinstance(last, str) else "".join(p["text"] for p in last if p["type"] == "text")
-    )
+    return Conversation(messages, _said(messages[-1]["content"]))
 
 
-def _parse_files(files: Iterable[Path], parse: Callable[[Any], _T]) -> Iterator[_T]:
+def _parse_conversation(record: Any) -> Conversation:
+    """Any of the shapes that conversations come in. Raises ValueError, naming what is wrong."""
+    if not isinstance(record, dict):
+        return _parse_messages(record)
+    given = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
+    match given:
+        case {"messages": turns} | {"conversations": turns}:
+            conversation = _parse_messages(turns)
+        case {"question": _, "choices": _}:
+            raise ValueError("choices would be ignored: write them into the question")
+        case (
+            {"question": question, "answer": answer}
+            | {"instruction": question, "output": answer}
+            | {"prompt": question, "completion": answer}
+        ):
+            question, answer = _as_text(question, "the question"), _as_text(answer, "the answer")
+            if "instruction" in given and str(given.get("input", "")).strip():
+                question += "\n\n" + _as_text(given["input"], "the input")
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            # Only in GSM8K's style do angle brackets mean a call.
+            conversation = _exchange(question, answer) if _MARKED_NUMBER.search(answer) else _parse_messages(turns)
+        case _:
+            shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
+            found = [key if key in given else f"{key} (null)" for key in record]
+            raise ValueError(f"a conversation needs {shapes}; found the keys {found}")
+    if given.get("system") and conversation.messages[0]["role"] != "system":
+        conversation.messages.insert(0, {"role": "system", "content": _as_text(given["system"], "system")})
+    return conversation
+
+
+def _parse_files(
+    files: Iterable[Path], parse: Callable[[Any], Conversation], *, public: bool
+) -> Iterator[Conversation]:
+    """A bad record is an error in a user's file. A public data set cannot be mended, so there it is only reported."""
+    problems, count = [], 0
     for where, record in itertools.chain.from_iterable(map(read_records, files)):
+        count += 1
         try:
             yield parse(record)
-        except KeyError as error:
-            raise UserError(f"{where}: the field {error} is missing") from None
-        except ValueError as error:
-            raise UserError(f"{where}: {error}") from None
+        except (KeyError, ValueError) as error:
+            problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
+            if not public:
+                break
+    if problems and (not public or len(problems) > count / 20):
+        raise UserError(problems[0])
+    if problems:
+        log(f"left out {len(problems):,} of {count:,} records, such as {problems[0]}")
 
 
 # ---- Public data sets
@@ -1209,14 +1234,14 @@ def load_conversations(source: Source, tokenizer: Tokenizer, seed: int = 0) -> l
     """The conversations of one source, without its repeats."""
     if source.name in _DATA_SETS:
         data_set = _DATA_SETS[source.name]
-        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse))
+        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse, public=True))
         return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))[: source.limit]]
     if source.name in TASK_NAMES:
         held_out = source.split not in (None, "train")
         stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
         return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
     files = list_files(source, TASK_NAMES)
-    if rows := list(itertools.islice(_parse_files(files, _parse_conversation), source.limit)):
+    if rows := list(itertools.islice(_parse_files(files, _parse_conversation, public=False), source.limit)):
         return rows
     raise UserError(f"{source.name} holds no conversations")
 
@@ -1505,13 +1530,13 @@ def param_specs(config: Config) -> Params:
     }
 
 
-def map_specs(function: Callable[[Spec], Any], config: Config) -> Params:
+def _map_specs(function: Callable[[Spec], Any], config: Config) -> Params:
     return jax.tree.map(function, param_specs(config), is_leaf=lambda node: isinstance(node, Spec))
 
 
 def count_params(config: Config, *groups: str) -> int:
     """The number of weights in the given optimizer groups, or in all."""
-    return sum(jax.tree.leaves(map_specs(lambda s: math.prod(s.shape) * (s.group in groups or not groups), config)))
+    return sum(jax.tree.leaves(_map_specs(lambda s: math.prod(s.shape) * (s.group in groups or not groups), config)))
 
 
 def flops_per_token(config: Config) -> int:
@@ -1528,7 +1553,7 @@ def _param_shapes(config: Config, devices: Devices) -> Params:
         sharding = devices.sharding(_AXIS, None) if split else devices.sharding()
         return jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=sharding)
 
-    return map_specs(describe, config)
+    return _map_specs(describe, config)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -1541,7 +1566,7 @@ def _initial_values(key: Array, spec: Spec, sharding: NamedSharding) -> Array:
     return jnp.zeros(spec.shape, out_sharding=sharding) + np.linspace(a, b, spec.shape[-1], dtype=np.float32)
 
 
-def init_params(config: Config, devices: Devices, seed: int) -> Params:
+def _init_params(config: Config, devices: Devices, seed: int) -> Params:
     """Fresh weights, born sharded, and the same on any number of devices."""
     keys = (jax.random.fold_in(jax.random.key(seed), index) for index in itertools.count())
     shapes = _param_shapes(config, devices)
@@ -1567,7 +1592,7 @@ class Model(NamedTuple):
     params: Params
 
 
-def make_model(config: Config, tokenizer: Tokenizer, devices: Devices, master_params: Params) -> Model:
+def _make_model(config: Config, tokenizer: Tokenizer, devices: Devices, master_params: Params) -> Model:
     return Model(config, tokenizer, devices, jax.jit(_working_copy, static_argnums=0)(devices, master_params))
 
 
@@ -1850,7 +1875,7 @@ class Rates(NamedTuple):
         return Rates(*(rate * factor for rate in self))
 
 
-def make_optimizer(config: Config, rates: Rates, dtype: str) -> optax.GradientTransformationExtraArgs:
+def _make_optimizer(config: Config, rates: Rates, dtype: str) -> optax.GradientTransformationExtraArgs:
     """Muon for the matrices inside the layers, and AdamW for the rest."""
     c = math.sqrt(768 / config.width)
 
@@ -1866,7 +1891,7 @@ def make_optimizer(config: Config, rates: Rates, dtype: str) -> optax.GradientTr
         "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
         "smear": adamw(0.2, 0.8, 0.95, 0.0),
     }
-    return optax.with_extra_args_support(optax.partition(groups, map_specs(lambda spec: spec.group, config)))
+    return optax.with_extra_args_support(optax.partition(groups, _map_specs(lambda spec: spec.group, config)))
 
 
 # ======================================================================================================================
@@ -1916,7 +1941,7 @@ def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
 
 def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
     """Raise ValueError unless these are exactly the arrays that the model has."""
-    expected = _named(map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
+    expected = _named(_map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
     for name in sorted(expected.keys() | weights.keys()):
         wanted, found = (arrays[name].shape if name in arrays else "absent" for arrays in (expected, weights))
         if wanted != found:
@@ -1994,7 +2019,10 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
             return dict(archive)
 
     weights = read("weights.npz")
-    check_weights(config, weights)
+    try:
+        check_weights(config, weights)
+    except ValueError as error:
+        raise UserError(f"{folder} was written by a model with other code: {error}") from None
     base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
     kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
     fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
@@ -2025,7 +2053,7 @@ def load_checkpoint(folder: Path, *, moments: bool = False) -> Checkpoint:
 def load_model(checkpoint: Checkpoint, dtype: str | None = None) -> Model:
     devices = choose_devices(checkpoint.config.head_dim, dtype)
     params = _place(checkpoint.weights, _param_shapes(checkpoint.config, devices))
-    return make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+    return _make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
 
 
 # ======================================================================================================================
@@ -2071,7 +2099,7 @@ def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, f
     return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
 
 
-def loss_and_gradients(
+def _loss_and_gradients(
     config: Config, devices: Devices, at_once: int, params: Params, batch: Batch
 ) -> tuple[Array, Params]:
     """The weighted loss of a batch divided by its number of targets, and the gradients, sharded as `params` are.
@@ -2127,7 +2155,7 @@ def loss_and_gradients(
 
 def _state_shapes(config: Config, devices: Devices) -> State:
     params = _param_shapes(config, devices)
-    moments = jax.eval_shape(make_optimizer(config, Rates(), devices.dtype).init, params)
+    moments = jax.eval_shape(_make_optimizer(config, Rates(), devices.dtype).init, params)
 
     def describe(like: Any) -> jax.ShapeDtypeStruct:
         spec = like.sharding.spec if like.sharding else ()
@@ -2136,10 +2164,10 @@ def _state_shapes(config: Config, devices: Devices) -> State:
     return State(params, jax.tree.map(describe, moments))
 
 
-def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, seed: int = 0) -> State:
+def _make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, seed: int = 0) -> State:
     """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
     shapes = _state_shapes(config, devices)
-    params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, devices, seed)
+    params = _place(checkpoint.weights, shapes.params) if checkpoint else _init_params(config, devices, seed)
     zeros = {
         name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
     }
@@ -2148,10 +2176,10 @@ def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, 
 
 def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: Layout) -> jax.stages.Compiled:
     """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given."""
-    optimizer = make_optimizer(config, rates, devices.dtype)
+    optimizer = _make_optimizer(config, rates, devices.dtype)
 
     def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array]:
-        loss, gradients = loss_and_gradients(config, devices, layout.at_once, state.params, batch)
+        loss, gradients = _loss_and_gradients(config, devices, layout.at_once, state.params, batch)
         updates, moments = optimizer.update(
             gradients, state.moments, state.params, momentum=schedule.momentum, weight_decay=schedule.weight_decay
         )
@@ -2240,7 +2268,7 @@ def open_inputs(
         fetch_sources([*sources, *val_sources])
         for source in map(parse_source, [*sources, *val_sources]):
             if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
-                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation))
+                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation, public=False))
         raise SystemExit(0)
     if not (args.parent and args.out):
         raise UserError("--from and --out are required")
@@ -2331,7 +2359,7 @@ class Run:
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
         if self.step:
             log(f"resuming from step {self.step}")
-        state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
+        state = _make_state(config, devices, self._resumed or self._parent, self._args.seed)
         self._resumed = self._parent = None
         _on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
@@ -2408,7 +2436,7 @@ class Run:
         self._clock = time.monotonic()
 
     def model(self, state: State) -> Model:
-        return make_model(self._config, self._tokenizer, self._devices, state.params)
+        return _make_model(self._config, self._tokenizer, self._devices, state.params)
 
     def _stop(self) -> NoReturn:
         self._write_line()
@@ -2562,7 +2590,7 @@ def _decode(
     A row pauses after an end token or a calculator call, for the host to deal with.
     """
     special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))
-    pauses = jnp.array([special.bos, special.assistant_end, special.python_end])
+    pauses = jnp.array([*special.ends, special.python_end])
     (token, position, allowed), forced = plan[:, :3].T, plan[:, 3:]
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -2629,8 +2657,9 @@ def stream(
             replies[row].sampled.extend(at >= len(forced[row]) for at in range(len(new)))
             is_call = new[-1] == special.python_end
             forced[row] = _tool_output(tokenizer, replies[row].tokens) if is_call else forced[row][len(new) :]
-        ends = (special.bos, special.assistant_end)
-        running = [row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in ends]
+        running = [
+            row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in special.ends
+        ]
         yield replies
 
 

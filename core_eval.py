@@ -116,7 +116,7 @@ class _Question(NamedTuple):
 
 def _task_file(name: str, bundle: Path | None) -> Path:
     """A task's file in `bundle`, or else in the default bundle, which is downloaded if need be."""
-    members = {name: f"eval_data/{task.folder}/{task.file or name}.jsonl" for name, task in _CORE.items()}
+    members = {key: f"eval_data/{task.folder}/{task.file or key}.jsonl" for key, task in _CORE.items()}
     path = (bundle or common.data_dir() / "eval_bundle") / members[name]
     if path.is_file():
         return path
@@ -376,7 +376,8 @@ def _test_source(name: str) -> str:
 
 
 def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) -> _Job:
-    source = common.parse_source(_test_source(name))
+    name = _test_source(name)
+    source = common.parse_source(name)
     is_code = source.name == "humaneval"
     if is_code and not args.allow_code:
         raise common.UserError("humaneval runs code that the model writes, on this machine; add --allow-code to agree")
@@ -408,12 +409,11 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
 
         replies = common.generate(model, prompts, sampling, args.num_samples)
         rates = common.pass_rates(list(common.parallel_map(grade, range(len(problems)))))
-        ends = (tokenizer.special.bos, tokenizer.special.assistant_end)
-        cut = sum(reply.tokens[-1] not in ends for group in replies for reply in group)
+        cut = sum(reply.tokens[-1] not in tokenizer.special.ends for group in replies for reply in group)
         standard = temperature == 0 and args.max_new_tokens == _MAX_NEW_TOKENS
         return result(model, rates["pass@1"], standard=standard, cut=cut, pass_at=rates if len(rates) > 1 else None)
 
-    settings = {"data": common.fetch_sources([_test_source(name)]), "rows": len(problems)}
+    settings = {"data": common.fetch_sources([name]), "rows": len(problems)}
     if problems[0].letters:
         return _Job(settings, choose)
     return _Job(settings | sampling._asdict() | {"samples": args.num_samples}, write)

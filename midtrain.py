@@ -29,9 +29,8 @@ def _pack(examples: list[common.Example], context: int, seed: int) -> list[commo
     """Whole conversations, shuffled and then fitted into rows. What is left of a row is padding."""
     shuffled = (examples[index] for index in np.random.default_rng(seed).permutation(len(examples)))
     rows = list(common.best_fit(shuffled, context + 1, crop=False))
-    return [
-        rows[index] for index in np.random.default_rng(seed).permutation(len(rows))
-    ]  # best fit takes long ones first
+    # Best fit takes the long ones first, so the first rows would be no fair sample to validate on.
+    return [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
 
 
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:

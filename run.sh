@@ -133,11 +133,13 @@ preset_laptop() {
 
 preset_own() {
     [ $# = 2 ] || fail "usage: ./run.sh own TEXT CHATS"
-    [ -e "$1" ] || fail "$1 does not exist"
-    [ -e "$2" ] || fail "$2 does not exist"
-    TOK=(--data "$1" --vocab-size 8192)
-    MID=(--data "$2:x3")
-    SFT=(--data "$2" --init-lr-frac 0.2)
+    local text=$1 chats=$2
+    # So that a folder called demo or stories is not taken for the built-in data.
+    [[ $text == /* ]] || text=./$text
+    [[ $chats == /* ]] || chats=./$chats
+    TOK=(--data "$text" --vocab-size 8192)
+    MID=(--data "$chats:x3")
+    SFT=(--data "$chats" --init-lr-frac 0.2)
     BASE_EVAL=(--tasks bpb)
     CHAT_EVAL=()
 }
@@ -193,6 +195,7 @@ prepare() {
         script core_eval --download-only --tasks core chat ${EVAL_FLAGS:-}
     elif [ "$PRESET" = own ]; then
         script midtrain --download-only "${MID[@]}" ${MID_FLAGS:-}
+        [ -z "${RL_FLAGS:-}" ] || script rl --download-only $RL_FLAGS
     fi
     [ "${FRESH:-0}" = 0 ] || TOK+=(--overwrite)
     stage tok "${TOK_FLAGS:-}" --out "$RUN/tokens" "${TOK[@]}"

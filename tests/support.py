@@ -74,7 +74,7 @@ def random_checkpoint(tokenizer=None, seed=0, scale=0.1, **shape):
     sizes = {"depth": 2, "width": 32, "heads": 2, "kv_heads": 1, "context": 64, "window_pattern": "SL"} | shape
     config = common.Config(vocab_size=tokenizer.vocab_size, **sizes)
     rng = np.random.default_rng(seed)
-    params = common.map_specs(
+    params = common._map_specs(
         lambda spec: np.float32(scale * rng.standard_normal(spec.shape) + (spec.group == "resid")), config
     )
     base = common.Base(8 * config.context, common.Rates(), "keep")
@@ -85,5 +85,5 @@ def random_checkpoint(tokenizer=None, seed=0, scale=0.1, **shape):
 def make_model(checkpoint, count=1, dtype="float32"):
     """A model on the first `count` CPU devices."""
     devices = cpu_devices(count, dtype)
-    params = common.make_state(checkpoint.config, devices, checkpoint).params
-    return common.make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+    params = common._make_state(checkpoint.config, devices, checkpoint).params
+    return common._make_model(checkpoint.config, checkpoint.tokenizer, devices, params)

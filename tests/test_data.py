@@ -63,6 +63,7 @@ SAVED = {
     "case.jsonl": jsonl([{"Question": q, "ANSWER": 4 if a == "4" else a, "id": 1} for q, a in PAIRS]).encode(),
     "comma.csv": table(",").encode(),
     "excel.csv": (table(";") + ";\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "spaced.csv": 'question, answer\nWhat is a café?, "A place, ""small"";\nwarm 🙂"\nTwo and two?, 4'.encode(),
     "tabs.tsv": table("\t").encode("utf-16"),
     "messages.jsonl": jsonl({"messages": turns} for turns in EXPECTED).encode(),
     "bare.jsonl": jsonl(EXPECTED).encode(),
@@ -89,6 +90,23 @@ def test_parquet_alpaca_input_and_a_single_conversation(tmp_path):
     assert load(tmp_path) == [*EXPECTED, EXPECTED[0], added]
 
 
+def test_gaps_small_numbers_and_calculator_calls(tmp_path):
+    records = [{"instruction": "a", "input": float("nan"), "output": 0.00001, "meta": {"ID": 1, "id": 2}}]
+    records.append({"prompt": "b", "completion": "<<6*7=42>>#### 42"})
+    small, call = load(support.write_jsonl(tmp_path / "a.jsonl", records))
+    assert [message["content"] for message in small] == ["a", "0.00001"]
+    assert [part["text"] for part in call[1]["content"]] == ["6*7", "42", "#### 42"]
+
+
+def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys):
+    path = support.write_jsonl(tmp_path / "a.jsonl", [*EXPECTED * 10, []])
+    assert len(list(common._parse_files([path], common._parse_conversation, public=True))) == 20
+    assert "left out 1 of 21" in capsys.readouterr().err
+    support.write_jsonl(path, [*EXPECTED, []])
+    with pytest.raises(common.UserError, match="line 3"):
+        list(common._parse_files([path], common._parse_conversation, public=True))
+
+
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
 GOOD = jsonl(RECORDS[1:]).encode()
 BROKEN = {
@@ -100,6 +118,10 @@ BROKEN = {
     "half.jsonl": (b'{"question": "\\ud83d", "answer": "a"}', "line 1: .* half of a character"),
     "keys.jsonl": (b'{"q": "a"}', r"line 1: .*found the keys \['q'\]"),
     "null.jsonl": (jsonl([[USER, {"role": "assistant", "content": None}]]).encode(), "line 1: the content"),
+    "nan.jsonl": (b'{"question": "a", "answer": NaN}', r"line 1: .*answer \(null\)"),
+    "silent.jsonl": (jsonl([[USER, {"role": "assistant", "content": ""}]]).encode(), "line 1: the content"),
+    "tool.jsonl": (jsonl([[USER, {"role": "assistant", "tool_calls": [1]}]]).encode(), "line 1: .*tool_calls"),
+    "joined.tsv": (b'question\tanswer\na\t"b\nc\t6"\n', "line 2: a quotation mark seems to join"),
     "deep.jsonl": (b"[" * 100 + b"]" * 100, "line 1: nested deeper"),
     "deeper.jsonl": (b"[" * 1_000_000, "line 1: nested deeper"),
     "element.json": (json.dumps([RECORDS[1], {"a": 1}], indent=1).encode(), "line 6: a conversation needs"),
