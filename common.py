@@ -839,7 +839,7 @@ class Conversation(NamedTuple):
 
 
 _MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 def is_correct(reply: str, answer: str) -> bool:
@@ -848,7 +848,7 @@ def is_correct(reply: str, answer: str) -> bool:
         found = _MARKED_NUMBER.search(reply)
         return found is not None and found[1].replace(",", "") == expected[1].replace(",", "")
     if _NUMBER.fullmatch(answer.strip()):  # a bare number: the reply's last one, compared by value
-        numbers = [answer, *_NUMBER.findall(reply)[-1:]]
+        numbers = [answer, *_NUMBER.findall(reply.replace("\u2212", "-").replace("-$", "-"))[-1:]]
         return len(numbers) == 2 and len({Decimal(number.replace(",", "")) for number in numbers}) == 1
     return reply.casefold().rstrip(". \n").split() == answer.casefold().rstrip(". \n").split()
 
@@ -956,9 +956,9 @@ def _parse_conversation(record: Any) -> Conversation:
 
 
 def _parse_files(
-    files: Iterable[Path], parse: Callable[[Any], Conversation], *, public: bool
+    files: Iterable[Path], parse: Callable[[Any], Conversation], *, lenient: bool
 ) -> Iterator[Conversation]:
-    """A bad record is an error in a user's file. A public data set cannot be mended, so there it is only reported."""
+    """A bad record is an error. `lenient` only reports a few, for public data that a user cannot mend."""
     problems, count = [], 0
     for where, record in itertools.chain.from_iterable(map(read_records, files)):
         count += 1
@@ -966,9 +966,9 @@ def _parse_files(
             yield parse(record)
         except (KeyError, ValueError) as error:
             problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
-            if not public:
+            if not lenient:
                 break
-    if problems and (not public or len(problems) > count / 20):
+    if problems and (not lenient or len(problems) > count / 20):
         raise UserError(problems[0])
     if problems:
         log(f"left out {len(problems):,} of {count:,} records, such as {problems[0]}")
@@ -1234,14 +1234,15 @@ def load_conversations(source: Source, tokenizer: Tokenizer, seed: int = 0) -> l
     """The conversations of one source, without its repeats."""
     if source.name in _DATA_SETS:
         data_set = _DATA_SETS[source.name]
-        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse, public=True))
+        is_benchmark = source.split == "test" and source.name != "smoltalk"  # whose score needs every row
+        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse, lenient=not is_benchmark))
         return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))[: source.limit]]
     if source.name in TASK_NAMES:
         held_out = source.split not in (None, "train")
         stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
         return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
     files = list_files(source, TASK_NAMES)
-    if rows := list(itertools.islice(_parse_files(files, _parse_conversation, public=False), source.limit)):
+    if rows := list(itertools.islice(_parse_files(files, _parse_conversation, lenient=False), source.limit)):
         return rows
     raise UserError(f"{source.name} holds no conversations")
 
@@ -2264,11 +2265,14 @@ def open_inputs(
     args: argparse.Namespace, sources: Sequence[str], val_sources: Sequence[str], *, moments: bool = False
 ) -> tuple[Checkpoint, str]:
     """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data."""
+    for source in map(parse_source, val_sources):
+        if source.name in TASK_NAMES and source.split in (None, "train", "auxiliary_train"):
+            raise UserError(f"--val-data {source.name} means its training split; write {source.name}:test")
     if args.download_only:
         fetch_sources([*sources, *val_sources])
         for source in map(parse_source, [*sources, *val_sources]):
             if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
-                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation, public=False))
+                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation, lenient=False))
         raise SystemExit(0)
     if not (args.parent and args.out):
         raise UserError("--from and --out are required")
@@ -2280,18 +2284,8 @@ def open_inputs(
 
 
 # These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
-_NOT_RECIPE = {
-    "out",
-    "parent",
-    "data",
-    "val_data",
-    "overwrite",
-    "device_batch_size",
-    "dtype",
-    "coordinator",
-    "num_hosts",
-}
-_NOT_RECIPE |= {"host_id", "save_every", "save_minutes", "eval_every", "eval_tokens", "eval_examples", "eval_samples"}
+_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "dtype"}
+_NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
 
 

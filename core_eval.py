@@ -366,6 +366,8 @@ def _core_job(name: str, args: argparse.Namespace) -> _Job:
 def _test_source(name: str) -> str:
     """A known name means its test split, unless it names another."""
     source = common.parse_source(name)
+    if source.name in ("core", "chat", "bpb", *_CORE):
+        raise common.UserError(f"{name}: {source.name} takes no options; --max-per-task N runs its first rows")
     if source.repeat > 1:
         raise common.UserError(f"{name}: repeating a test changes nothing; --num-samples draws several replies")
     if source.name in common.TASK_NAMES and not source.split:
@@ -585,7 +587,9 @@ class _Stage(NamedTuple):
 
     @property
     def pass_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for line in self.lines for key in line if key.startswith("pass@")))
+        return list(
+            dict.fromkeys(key.removeprefix("initial_") for line in self.lines for key in line if "pass@" in key)
+        )
 
 
 def _read_stage(folder: Path) -> _Stage:
@@ -596,7 +600,8 @@ def _read_stage(folder: Path) -> _Stage:
         fingerprint, config = checkpoint.fingerprint, checkpoint.config
     except common.UserError:  # none has been saved yet, or the weights have been cleared away
         fingerprint, config = None, None
-    results = _results(_read_stored(folder / "eval.json", fingerprint))
+    # With neither a checkpoint nor a summary, any scores are those of a run that was overwritten.
+    results = _results(_read_stored(folder / "eval.json", fingerprint)) if fingerprint or summary.exists() else {}
     return _Stage(
         [*map(json.loads, whole_lines)], common.read_json(summary) if summary.exists() else {}, results, config
     )
@@ -673,7 +678,8 @@ def _report(run: Path) -> None:
         rates = [["Held out", "Before", "After"]]
         for key in stage.pass_keys:
             series = stage.series(key)
-            rates.append([key, f"{series[0]:.4f}" if 0 in series else "", f"{series[max(series)]:.4f}"])
+            after = f"{series[max(series)]:.4f}" if max(series) else ""
+            rates.append([key, f"{series[0]:.4f}" if 0 in series else "", after])
         parts += [f"## Before and after {name}", _markdown_table(rates)] if stage.pass_keys else []
 
     scored = {name: stage.results for name, stage in stages.items() if stage.results}

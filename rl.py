@@ -62,7 +62,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--examples-per-step", common.at_least(1), 16, "questions in a step")
     parser.flag("--num-samples", common.at_least(2), 16, "replies to each question")
     parser.flag("--max-new-tokens", common.at_least(1), 256, "the longest reply")
-    parser.flag("--temperature", common.at_least(0.01, float), 1.0, "of sampling")
+    parser.flag("--temperature", common.at_least(0.01, float), 1.0, "of sampling; the gradient is exact only at 1")
     parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
     parser.flag("--num-epochs", common.at_least(1), 1, "passes over the questions, unless --num-iterations is given")
     parser.flag("--eval-examples", common.at_least(1), 400, "held-out questions for pass@k")

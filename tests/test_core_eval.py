@@ -476,6 +476,10 @@ def test_the_report_shows_only_the_scores_of_the_present_checkpoint(run_dir, mon
     assert "| coqa | 1.0000 | 0.1337 | 0.2800 |" in report(run_dir) and "CORE was not run" not in report(run_dir)
     saved(base / "step_000099")
     assert "coqa" not in report(run_dir)
+    for folder in base.glob("step_*"):  # as --overwrite leaves it until the first save
+        common._remove_checkpoint(folder)
+    (base / "summary.json").unlink()
+    assert "coqa" not in report(run_dir)
 
 
 def test_the_report_has_plots(run_dir):

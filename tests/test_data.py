@@ -100,11 +100,11 @@ def test_gaps_small_numbers_and_calculator_calls(tmp_path):
 
 def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys):
     path = support.write_jsonl(tmp_path / "a.jsonl", [*EXPECTED * 10, []])
-    assert len(list(common._parse_files([path], common._parse_conversation, public=True))) == 20
+    assert len(list(common._parse_files([path], common._parse_conversation, lenient=True))) == 20
     assert "left out 1 of 21" in capsys.readouterr().err
     support.write_jsonl(path, [*EXPECTED, []])
     with pytest.raises(common.UserError, match="line 3"):
-        list(common._parse_files([path], common._parse_conversation, public=True))
+        list(common._parse_files([path], common._parse_conversation, lenient=True))
 
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
@@ -215,6 +215,10 @@ def test_arithmetic_answers_are_what_the_words_ask_for():
         ("It is 7, not 8", "7", False),
         ("The answer is -7.", "7", False),
         ("The answer is 1,200.0", "1200", True),
+        ("It is .5", "5", False),
+        ("It is 0.5", ".5", True),
+        ("It is \u22125", "5", False),
+        ("It is -$5", "-5", True),
         ("", "0", False),
         ("paris.", " Paris", True),
         ("Not Paris", "Paris", False),
