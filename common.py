@@ -1910,10 +1910,6 @@ class Base(NamedTuple):
     rates: Rates
     packing: str
 
-    def tuning_rates(self, rates: Rates) -> Rates:
-        """The chat stages' rates suit the speedrun, so after a small pretraining they shrink as its own did."""
-        return rates.scaled(min(1, math.sqrt(self.total_batch_size / REFERENCE_BATCH)))
-
 
 class Checkpoint(NamedTuple):
     config: Config
@@ -2256,9 +2252,19 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
     sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
     parser.flag("--data", str, None, f"{sources} (default: {' '.join(mixture)})", nargs="+", metavar="SRC")
     parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
-    parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, "multiplies every learning rate")
+    parser.flag(
+        "--init-lr-frac",
+        at_least(0, float),
+        init_lr_frac,
+        "multiplies every learning rate, as does a small batch's scale",
+    )
     parser.add_argument("--download-only", action="store_true", help="fetch and check the data, and stop")
     return parser
+
+
+def tuning_peak(args: argparse.Namespace, total_batch_size: int) -> float:
+    """Their highest rate multiplier. Their rates suit the speedrun, and must shrink for a smaller batch."""
+    return args.init_lr_frac * min(1, math.sqrt(total_batch_size / REFERENCE_BATCH))
 
 
 def open_inputs(

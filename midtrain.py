@@ -20,9 +20,9 @@ _MIXTURE = (
 _VALIDATION = ("smoltalk:test", "mmlu:test:5200", "gsm8k:test:420")
 
 
-def _schedule(step: int, steps: int, init_lr_frac: float) -> common.Schedule:
+def _schedule(step: int, steps: int, peak: float) -> common.Schedule:
     """Level for the first half, then down to nothing."""
-    return common.Schedule(init_lr_frac * min(1.0, 2 * (1 - step / steps)), momentum=0.85 + 0.1 * min(1.0, step / 300))
+    return common.Schedule(peak * min(1.0, 2 * (1 - step / steps)), momentum=0.85 + 0.1 * min(1.0, step / 300))
 
 
 def _pack(examples: list[common.Example], context: int, seed: int) -> list[common.Row]:
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     layout = common.make_layout(
         devices, tokens // config.context, config.context, args.device_batch_size, "--total-batch-size"
     )
-    rates = base._replace(total_batch_size=tokens).tuning_rates(base.rates.with_flags(args))
+    rates, peak = base.rates.with_flags(args), common.tuning_peak(args, tokens)
 
     with common.Run(args, "midtrain", parent, data) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed)
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
             drawn = [rows[index] for index in common.draw(len(rows), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
-            state, loss = train_step(state, batch, _schedule(step, steps, args.init_lr_frac))
+            state, loss = train_step(state, batch, _schedule(step, steps, peak))
             run.record(state, loss)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))

@@ -77,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
+    rates, peak = _RATES.with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step * args.num_samples
 
     def layout_for(length: int) -> common.Layout:
@@ -96,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return common.pass_rates([[score >= 1 for score in rewards] for _, _, rewards in rollouts])
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, base.tuning_rates(_RATES.with_flags(args)), layout)
+        train_step = common.compile_train_step(config, devices, rates, layout)
         if run.step == 0:
             run.note(**{f"initial_{name}": rate for name, rate in pass_at_k(state).items()})
         for step in run.steps():
@@ -109,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             batch = common.make_batch(
                 devices, [row for rollout in rollouts for row in _rollout_rows(*rollout)], layout.shape
             )
-            state, loss = train_step(state, batch, common.Schedule(args.init_lr_frac * (1 - step / steps)))
+            state, loss = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
             run.record(state, loss, reward=float(np.mean([rewards for _, _, rewards in rollouts])))
         run.note(**pass_at_k(state), samples=common.sample_replies(run.model(state), val))
 

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parent, data = common.open_inputs(args, sources, val_sources)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype)
+    rates, peak = _RATES.with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step
 
     def layout_for(length: int) -> common.Layout:
@@ -59,13 +60,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, base.tuning_rates(_RATES.with_flags(args)), layout)
+        train_step = common.compile_train_step(config, devices, rates, layout)
         for step in run.steps():
             if run.due(args.eval_every):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
             drawn = [[examples[index]] for index in common.draw(len(examples), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
-            state, loss = train_step(state, batch, common.Schedule(args.init_lr_frac * (1 - step / steps)))
+            state, loss = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
             run.record(state, loss)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
