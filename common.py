@@ -170,6 +170,8 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     parser.flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
     parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
     parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
+    tiles = [64, 128, 256, 512, 1024]
+    parser.flag("--attention-tile", int, None, "changes only speed; ./run.sh check finds the best", choices=tiles)
     for group in ("embedding", "unembedding", "matrix", "scalar"):
         parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
     parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
@@ -195,6 +197,7 @@ class Devices:
     mesh: Mesh
     dtype: str  # of activations, and of the weights' working copy
     attention: str  # "splash", "cudnn" or "blocked"
+    tile: int | None = None  # of the attention kernel, in place of its default
 
     @property
     def count(self) -> int:
@@ -235,7 +238,9 @@ def start_jax(args: argparse.Namespace | None = None) -> None:
         jax.distributed.initialize(*given, cluster_detection_method="deactivate")
 
 
-def choose_devices(head_dim: int, dtype: str | None = None, among: Sequence[Any] | None = None) -> Devices:
+def choose_devices(
+    head_dim: int, dtype: str | None = None, among: Sequence[Any] | None = None, tile: int | None = None
+) -> Devices:
     """A mesh of all devices, or of `among`, with the fastest number format and attention kernel that they have."""
     among = jax.devices() if among is None else among
     platform = among[0].platform
@@ -248,9 +253,8 @@ def choose_devices(head_dim: int, dtype: str | None = None, among: Sequence[Any]
     dtype = dtype or ("bfloat16" if platform == "tpu" or is_ampere else "float32")
     if dtype == "float32" and platform != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")  # or accelerators round the factors
-    if platform == "tpu":
-        return Devices(mesh, dtype, "splash")
-    return Devices(mesh, dtype, "cudnn" if is_ampere and dtype == "bfloat16" and _has_cudnn(head_dim) else "blocked")
+    use_cudnn = is_ampere and dtype == "bfloat16" and _has_cudnn(head_dim)
+    return Devices(mesh, dtype, "splash" if platform == "tpu" else "cudnn" if use_cudnn else "blocked", tile)
 
 
 def _has_cudnn(head_dim: int) -> bool:
@@ -1605,11 +1609,21 @@ class Cache(NamedTuple):
     values: list[Array]
 
 
+def _inverse_rms(x: Array) -> Array:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)
+
+
 def _norm(x: Array) -> Array:
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)).astype(
-        x.dtype
-    )
+    return (x * _inverse_rms(x)).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _squared_relu(x: Array) -> Array:
+    return jnp.square(jnp.maximum(x, 0))
+
+
+# Left to itself, JAX keeps a mask for the gradient, and packing it into bits costs a TPU as much as both products.
+_squared_relu.defjvps(lambda change, _, x: 2 * jnp.maximum(x, 0) * change)
 
 
 def _linear(x: Array, weight: Array) -> Array:
@@ -1617,9 +1631,11 @@ def _linear(x: Array, weight: Array) -> Array:
 
 
 def _rotate_and_norm(x: Array, cos: Array, sin: Array, gain: float) -> Array:
-    """Rotary embedding (arXiv 2104.09864), then QK norm."""
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return (gain * _norm(jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=-1))).astype(x.dtype)
+    """Rotary embedding (arXiv 2104.09864), then QK norm. Rotating keeps lengths, so the two take one pass."""
+    half = x.shape[-1] // 2
+    # Two shifts swap the halves. They fuse on a TPU, where a split or a roll goes through memory.
+    up, down = (lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * 3 + [(by, -by, 0)]) for by in (half, -half))
+    return ((x * cos + (up + down) * sin) * (gain * _inverse_rms(x))).astype(x.dtype)
 
 
 def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
@@ -1634,10 +1650,17 @@ def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray,
     return (mixed / odds.sum(axis=-1, keepdims=True)).astype(v.dtype).reshape(q.shape)
 
 
-def _blocked_attention(q: Array, k: Array, v: Array, window: int) -> Array:
-    """Plain attention on a block of queries at a time, each against only the keys that it can see."""
+def _attention_tile(devices: Devices, length: int) -> int:
+    """How many queries a kernel takes together."""
+    if devices.attention == "splash":
+        # Tiles of 128 leave the matrix unit idle, and those of 1,024 are mostly masked in a window of 512.
+        return math.gcd(round_up(length, 128), round_up(devices.tile or 512, 128))
+    return devices.tile or max(64, round_up(length // 8, 64))  # every block adds to the compile time
+
+
+def _blocked_attention(q: Array, k: Array, v: Array, window: int, size: int) -> Array:
+    """Plain attention on `size` queries at a time, each against only the keys that they can see."""
     T = q.shape[2]
-    size = max(64, round_up(T // 8, 64))  # every block adds to the compile time
     blocks = []
     for first in range(0, T, size):
         last, oldest = min(first + size, T), max(0, first - window)
@@ -1648,13 +1671,14 @@ def _blocked_attention(q: Array, k: Array, v: Array, window: int) -> Array:
     return jnp.concatenate(blocks, axis=2)
 
 
-def _splash_attention(q: Array, k: Array, v: Array, window: int, interpret: bool) -> Array:
+def _splash_attention(q: Array, k: Array, v: Array, window: int, tile: int, interpret: bool) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and only TPUs need it
 
     T, padded = q.shape[2], round_up(q.shape[2], 128)
-    # The default tiles of 128 leave the matrix unit idle, and tiles of 2,048 overflow the vector memory.
-    tile = math.gcd(padded, 512)
-    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile)
+    # With positions innermost, the projections feed the kernel without a transpose. The fused backward pass is left
+    # off: it writes a copy of the query gradient for each tile of keys, and they must then be summed.
+    layouts = dict.fromkeys(("q_layout", "k_layout", "v_layout"), splash.QKVLayout.SEQ_MINOR)
+    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile, use_fused_bwd_kernel=False, **layouts)
     mask = splash.MultiHeadMask([splash.LocalMask((padded, padded), (window, 0), 0)] * q.shape[1])
     kernel = splash.make_splash_mha_single_device(mask, block_sizes=tiles, interpret=interpret)
     q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padded - T), (0, 0))) for x in (q, k, v))
@@ -1663,8 +1687,9 @@ def _splash_attention(q: Array, k: Array, v: Array, window: int, interpret: bool
 
 def _attention(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array:
     """Causal attention within a window, on (B, heads, T, C). The queries come scaled."""
+    tile = _attention_tile(devices, q.shape[2])
     if devices.attention == "splash":
-        return _splash_attention(q, k, v, window, interpret=devices.on_cpu)
+        return _splash_attention(q, k, v, window, tile, interpret=devices.on_cpu)
     if devices.attention == "cudnn":
         local = (window, 0) if window < q.shape[2] - 1 else None
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
@@ -1673,7 +1698,7 @@ def _attention(devices: Devices, q: Array, k: Array, v: Array, window: int) -> A
             q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn"
         )
         return y.swapaxes(1, 2)
-    return _blocked_attention(q, k, v, window)
+    return _blocked_attention(q, k, v, window, tile)
 
 
 def _look_up(params: Params, tokens: Array) -> dict[str, Array]:
@@ -1705,11 +1730,22 @@ def forward(
         before = _norm(params["tables"]["wte"][cache.tokens[rows, positions[:, :1] - 1]]) * (start > 0)[:, None, None]
         distance = positions[:, :, None] - jnp.arange(cache.tokens.shape[1])
         tokens = cache.tokens.at[rows, positions].set(tokens, mode="drop")
-    angles = positions[:, None, :, None] * (100_000.0 ** (-np.arange(0, C, 2) / C)).astype(np.float32)
+    rates = (100_000.0 ** (-np.arange(0, C, 2) / C)).astype(np.float32)
+    angles = positions[:, None, :, None] * np.concatenate([rates, -rates])
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
-    def heads(x: Array) -> Array:
-        return x.reshape(B, T, -1, C).swapaxes(1, 2)
+    # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
+    for_splash = devices.attention == "splash" and not past
+
+    def to_heads(x: Array, weight: Array) -> Array:
+        if for_splash:
+            return jnp.einsum("btd,hcd->bhtc", x, weight.reshape(-1, C, config.width))
+        return _linear(x, weight).reshape(B, T, -1, C).swapaxes(1, 2)
+
+    def from_heads(y: Array, weight: Array) -> Array:
+        if for_splash:
+            return jnp.einsum("bhtc,dhc->btd", y, weight.reshape(config.width, -1, C))
+        return _linear(y.swapaxes(1, 2).reshape(B, T, -1), weight)
 
     def gate(x: Array, weight: Array) -> Array:
         return jax.nn.sigmoid(_linear(x[..., : weight.shape[1]], weight).astype(jnp.float32))
@@ -1722,23 +1758,23 @@ def forward(
     for index, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
         x = (params["resid_lambdas"][index] * x + params["x0_lambdas"][index] * x0).astype(e.dtype)
         h = _norm(x)
-        q = _rotate_and_norm(heads(_linear(h, layer["q"])), cos, sin, gain=1.2 / math.sqrt(C))
-        k = _rotate_and_norm(heads(_linear(h, layer["k"])), cos, sin, gain=1.2)
-        v = heads(_linear(h, layer["v"]))
+        q = _rotate_and_norm(to_heads(h, layer["q"]), cos, sin, gain=1.2 / math.sqrt(C))
+        k = _rotate_and_norm(to_heads(h, layer["k"]), cos, sin, gain=1.2)
+        v = to_heads(h, layer["v"])
         if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
-            strength = 3 * gate(h, layer["value_gate"]).swapaxes(1, 2)[..., None]
-            v = (v + strength * heads(embeddings[f"value_{index}"])).astype(e.dtype)
+            strength = 3 * gate(h, layer["value_gate"]).astype(e.dtype)[..., None]
+            v = v + (strength * embeddings[f"value_{index}"].reshape(B, T, -1, C)).swapaxes(1, 2)
         if past:
-            k = cache.keys[index].at[rows, :, positions].set(k.swapaxes(1, 2), mode="drop")
-            v = cache.values[index].at[rows, :, positions].set(v.swapaxes(1, 2), mode="drop")
+            slots = rows[:, None], jnp.arange(config.kv_heads)[:, None], positions[:, None]
+            k = cache.keys[index].at[slots].set(k, mode="drop")
+            v = cache.values[index].at[slots].set(v, mode="drop")
             y = _plain_attention(q, k, v, distance, window)
         else:
             y = _attention(devices, q, k, v, window)
         keys.append(k)
         values.append(v)
-        x = x + _linear(y.swapaxes(1, 2).reshape(x.shape), layer["attn_proj"])
-        h = jnp.square(jax.nn.relu(_linear(_norm(x), layer["fc"])))
-        x = x + _linear(h, layer["mlp_proj"])
+        x = x + from_heads(y, layer["attn_proj"])
+        x = x + _linear(_squared_relu(_linear(_norm(x), layer["fc"])), layer["mlp_proj"])
         if index == config.depth // 2:
             middle = x
     # Backout: take away features from mid-depth, which later layers needed and the prediction does not.
@@ -1760,7 +1796,8 @@ def cross_entropy(scores: Array, targets: Array) -> Array:
 def _in_chunks(devices: Devices, *arrays: Array) -> list[Array]:
     """Regroup (B, T, ...) as (chunks, positions, ...), so that a whole batch's logits never exist at once."""
     positions = arrays[0].shape[0] * arrays[0].shape[1]
-    size = _largest_divisor(positions, 256 if devices.on_cpu else 4096)
+    # A CPU wants a chunk in its cache. A TPU wants few chunks, since each passes over the head's whole gradient.
+    size = _largest_divisor(positions, 256 if devices.on_cpu else 8192)
     return [array.reshape(-1, size, *array.shape[2:]) for array in arrays]
 
 
@@ -2290,7 +2327,7 @@ def open_inputs(
 
 
 # These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
-_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "dtype"}
+_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
 _NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
 
@@ -2562,6 +2599,19 @@ def _sample(scores: Array, settings: Array, noise: Array) -> Array:
     return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
 
 
+def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
+    """A CPU finds the best few tokens much faster than it bisects, so with a small top-k only those go on."""
+    temperature, top_k, _ = settings.T
+
+    def among_best() -> Array:
+        best, tokens = lax.top_k(scores, 64)
+        best = jnp.where(jnp.arange(64) < top_k[:, None], best, -jnp.inf)
+        return tokens[jnp.arange(len(tokens)), _sample(best, settings.at[:, 1].set(0), noise)]
+
+    is_small = (temperature > 0) & (top_k > 0) & (top_k <= 64)
+    return lax.cond(is_small.all(), among_best, lambda: _sample(scores, settings, noise))
+
+
 @row_program
 def prefill(config: Config, devices: Devices, params: Params, tokens: Array) -> Cache:
     """The cache of right-padded `tokens` (B, T)."""
@@ -2580,6 +2630,13 @@ def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies:
     return jax.tree.map(widen, cache)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _flip_on_cpu(devices: Devices, params: Params) -> Params:
+    """Transpose the matrices, or undo that. A CPU multiplies a few rows much faster by matrices stored (in, out)."""
+    flipped = jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
+    return params | flipped if devices.on_cpu else params
+
+
 @functools.partial(row_program, donate=[3])
 def _decode(
     config: Config, devices: Devices, params: Params, cache: Cache, plan: Array, noise: Array, settings: Array
@@ -2596,8 +2653,10 @@ def _decode(
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, running, token, cache, written = carry
         # A paused row writes junk past its end, which is overwritten before anything sees it.
-        hidden, cache = forward(config, devices, params, token[:, None], (cache, position + index))
-        drawn = _sample(logits(config, params["lm_head"], hidden[:, 0]), settings, noise[:, index])
+        weights = _flip_on_cpu(devices, params)
+        hidden, cache = forward(config, devices, weights, token[:, None], (cache, position + index))
+        scores = logits(config, weights["lm_head"], hidden)[:, 0]
+        drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, settings, noise[:, index])
         token = jnp.where(forced[:, index] >= 0, forced[:, index], drawn)
         written = written.at[:, index].set(jnp.where(running, token, -1))
         return index + 1, running & (index + 1 < allowed) & ~jnp.isin(token, pauses), token, cache, written
@@ -2632,9 +2691,13 @@ def stream(
     for row, prompt in enumerate(prompts.values()):
         tokens[row, : len(prompt)] = prompt
     cache = prefill(config, devices, params, *split_rows(devices, tokens))
-    cache = _widen(config, devices, {}, cache, copies=samples, capacity=bucket(longest + limit))
-
     B = padded_rows * samples
+    # A step reads the whole cache, so a batch on a CPU starts small and grows it. Each size is another program, which
+    # would make a chat pause, and is slow to compile for an accelerator.
+    capacity = bucket(longest + (min(limit, 32) if devices.on_cpu and B > 1 else limit))
+    cache = _widen(config, devices, {}, cache, copies=samples, capacity=capacity)
+    params = _flip_on_cpu(devices, params)
+
     chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
     (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
     starts = [prompt for prompt in prompts.values() for _ in range(samples)]
@@ -2650,6 +2713,8 @@ def stream(
             last = (replies[row].tokens or starts[row])[-1]
             plan[row] = [last, len(starts[row]) + done - 1, limit - done, *(forced[row] + [-1] * burst)[:burst]]
             noise[row] = randoms[row][done : done + burst]
+        if (needed := int((plan[:, 1] + np.minimum(plan[:, 2], burst)).max())) > cache.tokens.shape[1]:
+            cache = _widen(config, devices, {}, cache, capacity=bucket(needed))
         cache, written = _decode(config, devices, params, cache, *split_rows(devices, plan, noise), settings)
         for row, new in zip(running, to_host(written)[running].tolist(), strict=True):
             new = [token for token in new if token >= 0]
@@ -2672,7 +2737,7 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
     with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar:
         while left := order[len(results) :]:
             prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
-            fitting = min(64, max(1, (2**25 if devices.on_cpu else 5 * 2**30) // prompt_bytes))
+            fitting = min(64, max(1, (2**29 if devices.on_cpu else 5 * 2**30) // prompt_bytes))
             batch = left[: devices.count << (fitting.bit_length() - 1)]
             *_, replies = stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16)
             results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})

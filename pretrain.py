@@ -369,7 +369,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         plan.total_batch_size, (parent.base.rates if parent else common.Rates()).with_flags(args), args.packing
     )
     rates = base.rates.scaled(plan.lr_scale)
-    devices = common.choose_devices(config.head_dim, args.dtype, _target_devices(args.target) if args.target else None)
+    chips = _target_devices(args.target) if args.target else None
+    devices = common.choose_devices(config.head_dim, args.dtype, chips, args.attention_tile)
     rows = plan.total_batch_size // config.context
     layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size")
     if args.dry_run or not corpus:

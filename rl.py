@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
     parent, data = common.open_inputs(args, sources, val_sources)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
-    devices = common.choose_devices(config.head_dim, args.dtype)
+    devices = common.choose_devices(config.head_dim, args.dtype, tile=args.attention_tile)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates, peak = _RATES.with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step * args.num_samples

@@ -167,12 +167,15 @@ def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_k, top_p):
     expected[ranked[:kept]] = draws * odds[:kept] / odds[:kept].sum()
 
     (replies,) = common.generate(model, [QUESTION], Sampling(1, temperature, top_k, top_p), samples=draws)
-    counts = np.bincount([token for reply in replies for token in reply.tokens], minlength=265)
-    assert counts.sum() == draws
-    assert not counts[expected == 0].any()
-    assert counts[expected > 12].all()
-    # By Kolmogorov's bound, a right sampler strays this far less than once in a thousand seeds.
-    assert np.abs(np.cumsum((counts - expected)[ranked])).max() < 2 * np.sqrt(draws)
+    inputs = (np.tile(np.float32(row), (draws, 1)) for row in (scores, [temperature, top_k, top_p]))
+    on_accelerators = jax.jit(common._sample)(*inputs, np.random.default_rng(0).random(draws, np.float32))
+    for tokens in ([token for reply in replies for token in reply.tokens], on_accelerators):
+        counts = np.bincount(tokens, minlength=265)
+        assert counts.sum() == draws
+        assert not counts[expected == 0].any()
+        assert counts[expected > 12].all()
+        # By Kolmogorov's bound, a right sampler strays this far less than once in a thousand seeds.
+        assert np.abs(np.cumsum((counts - expected)[ranked])).max() < 2 * np.sqrt(draws)
 
 
 def test_a_reply_depends_on_neither_the_batch_nor_the_devices_nor_the_burst(model):
@@ -182,6 +185,14 @@ def test_a_reply_depends_on_neither_the_batch_nor_the_devices_nor_the_burst(mode
     for index, prompt in enumerate(prompts):
         *_, alone = common.stream(model, {index: prompt}, sampling, burst=4)
         assert alone == together[index]
+
+
+def test_a_cache_that_grows_gives_the_replies_of_one_that_does_not(model):
+    """A batch's grows on a CPU, here twice. A single row's has its full size from the start."""
+    prompts, sampling = [random_tokens(length) for length in (5, 30)], Sampling(110, temperature=0)
+    for prompt, together in zip(prompts, common.generate(model, prompts, sampling), strict=True):
+        assert len(together[0].tokens) == 110
+        assert [together] == common.generate(model, [prompt], sampling)
 
 
 def test_many_lengths_and_settings_compile_few_programs(model):
@@ -346,13 +357,13 @@ def test_rl_follows_the_policy_gradient(model):
 
 
 def test_rl_trains_on_the_log_probabilities_of_the_model_that_sampled(monkeypatch):
-    model, seen, sample = scripted([SPECIAL.assistant_start, *call("6*7")]), [], common._sample
+    model, seen, sample = scripted([SPECIAL.assistant_start, *call("6*7")]), [], common._sample_on_cpu
 
     def spy(scores, *rest):
         jax.debug.callback(lambda scores: seen.append(np.float64(scores[0])), scores)
         return sample(scores, *rest)
 
-    monkeypatch.setattr(common, "_sample", spy)
+    monkeypatch.setattr(common, "_sample_on_cpu", spy)
     # No other test uses this burst, so the spy is compiled in here and nowhere else.
     *_, (reply,) = common.stream(model, {0: QUESTION}, Sampling(20, top_k=50), burst=5)
     jax.effects_barrier()

@@ -135,7 +135,7 @@ def naive_attention(q, k, v, window):
 def test_blocked_attention_is_a_windowed_softmax(length, window, heads, kv_heads):
     rng = np.random.default_rng(length)
     q, k, v = (rng.standard_normal((2, count, length, 8), np.float32) for count in (heads, kv_heads, kv_heads))
-    found = jax.jit(common._blocked_attention, static_argnums=3)(q, k, v, window)
+    found = jax.jit(common._blocked_attention, static_argnums=(3, 4))(q, k, v, window, 64)
     np.testing.assert_allclose(found, naive_attention(q, k, v, window), atol=1e-5)
 
 
@@ -143,7 +143,7 @@ def test_blocked_attention_is_a_windowed_softmax(length, window, heads, kv_heads
 def test_attention_survives_the_extreme_scores_that_qk_norm_allows(sign):
     k = np.full((1, 1, 64, 256), 1.2, np.float32)
     q, v = sign * k / 16, np.random.default_rng(0).standard_normal(k.shape, np.float32)
-    found = jax.jit(common._blocked_attention, static_argnums=3)(q, k, v, 64)
+    found = jax.jit(common._blocked_attention, static_argnums=(3, 4))(q, k, v, 64, 64)
     np.testing.assert_allclose(found, naive_attention(q, k, v, 64), atol=1e-5)
 
 
