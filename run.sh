@@ -7,11 +7,14 @@
 #   ./run.sh speedrun         nanochat's depth-24 GPT-2 run, for a TPU v6e-8 or 8 H100s
 #   ./run.sh own TEXT CHATS   a file or folder of your text, and one of your conversations
 #   ./run.sh prepare PRESET   only download and tokenize, which needs no accelerator
+#   ./run.sh check [FLAGS]    check that the devices compute rightly, and find their fastest settings
 #   ./run.sh setup            only make .venv
 #   ./run.sh test             lint, types and tests
+#   ./run.sh test-tpu [FLAGS] compile the speedrun for a TPU v6e-8 and check the result, on Linux with no TPU
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
+#   SKIP_CHECK=1     start the speedrun without checking the devices
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
 set -euo pipefail
@@ -56,18 +59,18 @@ install() {
     echo "$wanted" >"$stamp"
 }
 
+jax_version() { sed -n 's/^jax==//p' "$HERE/requirements.txt"; }
+
 setup() {
     [ -z "${JAXCHAT_PYTHON:-}" ] || return 0
     [ -e "$VENV/.installed-core" ] && [ -x "$PYTHON" ] || make_venv
     install core --no-deps -r "$HERE/requirements.txt"
-    local jax_version
-    jax_version=$(sed -n 's/^jax==//p' "$HERE/requirements.txt")
     if [ "${JAX_PLATFORMS:-}" = cpu ]; then
         return 0
     elif nvidia-smi -L 2>/dev/null | grep -q GPU; then
-        install cuda "jax[cuda12]==$jax_version"
+        install cuda "jax[cuda12]==$(jax_version)"
     elif [ -e /dev/accel0 ] || { [ -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; }; then
-        install tpu "jax[tpu]==$jax_version" # 0x1ae0 is Google's PCI vendor number
+        install tpu "jax[tpu]==$(jax_version)" # 0x1ae0 is Google's PCI vendor number
     fi
 }
 
@@ -80,6 +83,17 @@ run_tests() {
     "$PYTHON" -m ruff format --check --quiet .
     "$PYTHON" -m mypy
     "$PYTHON" -m pytest -n 2 --dist worksteal "$@"
+}
+
+# The TPU compiler is 700 MB, so it gets an environment of its own. unshare cuts it off from the network.
+test_tpu() {
+    command -v unshare >/dev/null || fail "the TPU compiler needs Linux, and this needs its unshare command"
+    export JAX_PLATFORMS=cpu
+    VENV=$HERE/.venv-tpu
+    PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
+    setup
+    [ -n "${JAXCHAT_PYTHON:-}" ] || install tpu "jax[tpu]==$(jax_version)"
+    unshare --map-root-user --net "$PYTHON" "$HERE/tests/bench/tpu.py" "$@"
 }
 
 # ---- Presets. Each sets the flags of the five stages, and the evaluations of the base and the chat models.
@@ -208,6 +222,10 @@ prepare() {
 train() {
     local last=sft
     [ "$PRESET" != own ] || size_to_tokens
+    if [ "$PRESET" = speedrun ] && [ "${SKIP_CHECK:-0}" = 0 ]; then
+        title "Checking the devices"
+        script tests/bench/hardware --no-sweep
+    fi
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
     stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
@@ -232,7 +250,9 @@ PRESET=${1:-demo}
 [ $# = 0 ] || shift
 case $PRESET in
     setup) setup; exit ;;
+    check) setup; script tests/bench/hardware "$@"; exit ;;
     test) run_tests "$@"; exit ;;
+    test-tpu) test_tpu "$@"; exit ;;
     -h | --help | help) sed -n '2,/^set /s/^# \{0,1\}//p' "$HERE/run.sh"; exit ;;
     prepare)
         [ $# -gt 0 ] || fail "usage: ./run.sh prepare PRESET"

@@ -48,6 +48,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, online, tmp_path)
     done = run(support.ROOT / "run.sh", preset, cwd=tmp_path, **env)
     assert not server.seen
     assert "To carry on" in done.stdout
+    assert ("cached against full logits" in done.stdout) == (preset == "speedrun")
     report = (tmp_path / "my run" / "report.md").read_text()
     assert "hellaswag" in report and "gsm8k" in report and "Before and after rl" in report
 
@@ -107,3 +108,4 @@ def test_the_wheel_gives_a_command_that_trains_on_own_data(tmp_path):
     run(*jaxchat, "own", "my text", "chats.jsonl", cwd=tmp_path, **env)
     assert (tmp_path / "runs" / "own" / "report.md").exists()
     assert "--depth" in run(*jaxchat, "pretrain", "--help", cwd=tmp_path, **env).stdout
+    assert "--trace" in run(*jaxchat, "check", "--help", cwd=tmp_path, **env).stdout

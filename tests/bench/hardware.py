@@ -1,0 +1,259 @@
+"""Check that this machine's devices compute what they should, and then find their fastest settings. It needs no data.
+
+    python tests/bench/hardware.py [--depth 24] [--trace DIR]      # or: ./run.sh check ...
+
+The checks compare the fast path with plain float32 code on the same devices, and exit with status 1 if one fails.
+The sweep times the train step of a probe, which is as wide as the model of --depth but has only four layers.
+"""
+
+import argparse
+import functools
+import math
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import common
+from common import Config, Devices, Params, UserError, log
+
+# Of the error's length to the reference's. Rounding stays well below these, and a wrong mask or sum goes well above.
+TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+
+# ---- Checks. Each yields a name, what the fast path gives, and what it should give.
+
+Comparisons = Iterator[tuple[str, Any, Any]]
+exactly = functools.partial(jax.default_matmul_precision, "highest")
+working_copy = jax.jit(common._working_copy, static_argnums=0)
+
+
+def plain(devices: Devices) -> Devices:
+    return replace(devices, dtype="float32", attention="blocked")
+
+
+@common.row_program
+def attend(config: Config, devices: Devices, _: Params, *arrays: Array, window: int = 0, kernel: bool = True) -> Any:
+    q, k, v, d_y = (array.astype(devices.dtype) for array in arrays)
+    distance = jnp.arange(q.shape[2])[None, :, None] - jnp.arange(q.shape[2])
+
+    def attention(q: Array, k: Array, v: Array) -> Array:
+        if kernel:
+            return common._attention(devices, q, k, v, window)
+        return common._plain_attention(q, k, v, distance, window)
+
+    y, backward = jax.vjp(attention, q, k, v)
+    return y, *backward(d_y)
+
+
+def check_attention(config: Config, devices: Devices) -> Comparisons:
+    C = config.head_dim
+    q, k, v, d_y = np.random.default_rng(0).standard_normal((4, devices.count, 2, config.context, C), np.float32)
+    arrays = common.split_rows(devices, q / math.sqrt(C), k, v, d_y)
+    for window in sorted({3, *config.windows}):  # in a narrow window, one key too many is plain to see
+        with exactly():
+            expected = attend(config, plain(devices), {}, *arrays, window=window, kernel=False)
+        found = attend(config, devices, {}, *arrays, window=window)
+        for name, a, b in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
+            yield f"{name}, window {window}", common.to_host(a), common.to_host(b)
+
+
+def random_params(config: Config, devices: Devices) -> Params:
+    """Fresh weights, with noise in place of their zeros, so that every part of the model matters."""
+    rng = np.random.default_rng(0)
+
+    def draw(spec: common.Spec) -> np.ndarray:
+        if len(spec.shape) == 1:
+            return np.full(spec.shape, 1.0 if spec.group == "resid" else 0.2, np.float32)
+        return rng.standard_normal(spec.shape, np.float32) * np.float32(0.5 / math.sqrt(spec.shape[1]))
+
+    return common._place(common._named(common._map_specs(draw, config)), common._param_shapes(config, devices))
+
+
+def random_batch(config: Config, devices: Devices, rows: int) -> common.Batch:
+    """Half of the tokens are the same one, which shows up a sum that stalls in bfloat16."""
+    rng, shape = np.random.default_rng(0), (rows, config.context + 1)
+    tokens = rng.integers(config.vocab_size, size=shape) * rng.integers(2, size=shape)
+    return common.make_batch(devices, [[common.Example(row)] for row in tokens], (rows, config.context))
+
+
+@common.row_program
+def summed_gradients(config: Config, devices: Devices, params: Params, batch: common.Batch) -> Params:
+    def loss(params: Params) -> Array:
+        hidden, _ = common.forward(config, devices, params, batch.inputs)
+        return common.cross_entropy(common.logits(config, params["lm_head"], hidden), batch.targets).sum()
+
+    return jax.tree.map(lambda gradient: gradient[None], jax.grad(loss)(params))
+
+
+def check_gradients(config: Config, devices: Devices) -> Comparisons:
+    params, batch = random_params(config, devices), random_batch(config, devices, 4 * devices.count)
+    with jax.set_mesh(devices.mesh):
+        _, found = jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))(config, devices, 2, params, batch)
+    with exactly():
+        whole = summed_gradients(config, plain(devices), working_copy(plain(devices), params), batch)
+    found = {name: common.to_host(array) for name, array in common._named(found).items()}
+    expected = {name: common.to_host(array).sum(0) / batch.inputs.size for name, array in common._named(whole).items()}
+    # A scalar's gradient is a sum that may nearly cancel, so the small parameters are judged together.
+    small = [name for name, array in found.items() if array.size < config.width]
+    a, b = (np.concatenate([side[name].ravel() for name in small]) for side in (found, expected))
+    yield "gates and scalars", a, b
+    yield from ((name, found[name], expected[name]) for name in found if name not in small)
+
+
+@common.row_program
+def last_logits(config: Config, devices: Devices, params: Params, tokens: Array, *, cached: bool = False) -> Array:
+    """Of the last eight positions: from one pass, or a token at a time from a cache of those before them."""
+    if not cached:
+        return common.logits(config, params["lm_head"], common.forward(config, devices, params, tokens)[0][:, -8:])
+
+    def step(cache: common.Cache, at: Array) -> tuple[common.Cache, Array]:
+        hidden, cache = common.forward(config, devices, params, tokens[:, at, None], (cache, jnp.full(len(tokens), at)))
+        return cache, common.logits(config, params["lm_head"], hidden[:, 0])
+
+    cache = common.forward(config, devices, params, tokens.at[:, -8:].set(0))[1]
+    return jax.lax.scan(step, cache, jnp.arange(config.context - 8, config.context))[1].swapaxes(0, 1)
+
+
+def check_cache(config: Config, devices: Devices) -> Comparisons:
+    params, tokens = random_params(config, devices), random_batch(config, devices, devices.count).inputs
+    found = last_logits(config, devices, working_copy(devices, params), tokens, cached=True)
+    with exactly():
+        expected = last_logits(config, plain(devices), working_copy(plain(devices), params), tokens)
+    yield "logits", common.to_host(found), common.to_host(expected)
+
+
+def judge(checks: dict[str, Comparisons], dtype: str) -> None:
+    failed, limit = [], TOLERANCE[dtype]
+    for title, comparisons in checks.items():
+        errors = {name: np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for name, a, b in comparisons}
+        worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+        passed = errors[worst] <= limit
+        show(f"{'ok' if passed else 'FAILED':6} {title}: error {errors[worst]:.1e} of {limit:.0e} allowed ({worst})")
+        failed += [] if passed else [title]
+    if failed:
+        raise UserError(f"these devices give wrong results ({'; '.join(failed)}); do not train on them with this JAX")
+
+
+# ---- The sweep
+
+compile_step = functools.cache(common.compile_train_step)
+
+
+def time_step(config: Config, devices: Devices, layout: common.Layout, trace: Path | None) -> float:
+    """Tokens a second, over about two seconds."""
+    step = compile_step(config, devices, common.Rates(), layout)
+    state, batch = common._make_state(config, devices, None), random_batch(config, devices, layout.rows)
+
+    def seconds_for(steps: int) -> float:
+        nonlocal state
+        began = time.perf_counter()
+        for _ in range(steps):
+            state, _ = step(state, batch, common.Schedule(0.01))
+        jax.block_until_ready(state)
+        return time.perf_counter() - began
+
+    seconds_for(1)
+    if trace:
+        with jax.profiler.trace(trace):
+            return 3 * batch.inputs.size / seconds_for(3)
+    times = [seconds_for(2)]
+    while common._on_any_host(sum(times) < 2)[0]:
+        times.append(seconds_for(2))
+    return 2 * batch.inputs.size / float(np.median(times))
+
+
+def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
+    """First the rows at the usual tile, and then the tiles at the best rows, for as long as the time lasts."""
+    probe, usual = replace(model, depth=min(4, model.depth)), common.rows_at_once(devices, model.context)
+    rows = devices.count * usual * (4 if devices.on_cpu else 16)
+    tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
+    speeds: dict[tuple[int, int | None], float] = {}
+    longest = 0.0
+    show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {probe.context} tokens a step")
+
+    def flags(at_once: int, tile: int | None) -> str:
+        return f"--device-batch-size {at_once}" + (f" --attention-tile {tile}" if tile else "")
+
+    def measure(at_once: int, tile: int | None, trace: Path | None = None) -> float:
+        return time_step(probe, replace(devices, tile=tile), common.Layout(rows, probe.context, at_once), trace)
+
+    def attempt(at_once: int, tile: int | None) -> None:
+        nonlocal longest
+        began = time.monotonic()
+        if speeds and common._on_any_host(began + 1.2 * longest > deadline)[0]:
+            return show(f"  {flags(at_once, tile):46} not tried, for lack of time; raise --minutes")
+        try:
+            speed = speeds[at_once, tile] = measure(at_once, tile)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return show(f"  {flags(at_once, tile):46} out of memory")
+        longest, peak = max(longest, time.monotonic() - began), common._peak_flops(devices)
+        flops = speed * common.flops_per_token(probe)
+        use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
+        show(f"  {flags(at_once, tile):46} {speed:12,.0f} tokens/s, {use}")
+
+    for at_once in dict.fromkeys((usual, 2 * usual, common._largest_divisor(usual, usual // 2))):
+        attempt(at_once, None)
+    if not speeds:
+        raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
+    at_once, _ = max(speeds, key=speeds.__getitem__)
+    for tile in tiles:
+        if tile != common._attention_tile(devices, probe.context) and tile <= probe.context:
+            attempt(at_once, tile)
+    best = max(speeds, key=speeds.__getitem__)
+    show(f'best: PRETRAIN_FLAGS="{flags(*best)}"')
+    show("The whole model needs more memory than the probe. To see that it fits:")
+    show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {flags(*best)}")
+    if trace:
+        measure(*best, trace)
+        show(f"three steps are traced in {trace}, for XProf or TensorBoard")
+
+
+def show(line: str) -> None:
+    if common.is_first_host():
+        print(line, flush=True)
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.Parser(__doc__)
+    parser.flag("--depth", common.at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
+    parser.flag("--max-seq-len", common.at_least(16), None, "its context (default: 2048, or 256 on a CPU)")
+    parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
+    parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
+    parser.add_argument("--no-sweep", action="store_true", help="run only the checks")
+    common.add_device_flags(parser)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    deadline = time.monotonic() + 60 * args.minutes
+    common.start_jax(args)
+    devices = common.choose_devices(128, args.dtype)
+    depth, context = args.depth or (4 if devices.on_cpu else 24), args.max_seq_len or (256 if devices.on_cpu else 2048)
+    heads = math.ceil(depth / 2)
+    model = Config(depth, 128 * heads, heads, heads, context, 4096 if devices.on_cpu else 32768, "SSSL")
+    log(f"checking {devices}")
+    small = Config(2, 256, 2, 2, min(context, 512), 1024, "SL")
+    checks = {
+        f"{devices.attention} against plain attention": check_attention(model, devices),
+        "accumulated against whole-batch gradients": check_gradients(small, devices),
+        "cached against full logits": check_cache(small, devices),
+    }
+    judge(checks, devices.dtype)
+    if not args.no_sweep:
+        sweep(model, devices, deadline, args.trace)
+
+
+if __name__ == "__main__":
+    common.run_script(main)

@@ -1,0 +1,171 @@
+"""Time jaxchat on this machine's CPU, beside nanochat if a checkout of it is given.
+
+    python tests/bench/speed --data DATA [--nanochat CHECKOUT --python PYTHON_WITH_TORCH] [--only WORK...]
+
+DATA holds corpus/*.parquet, eval_bundle/ and task_data/, as the reference data does. Each side of a comparison has a
+process of its own, warms up, picks its best setting, and then takes turns with the other. Run nothing else meanwhile.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path[:0] = [str(folder) for folder in HERE.parents[1:3]]
+
+import support
+
+import common
+
+SIZES = {
+    "small": common.Config(4, 128, 2, 2, 256, 4096, "SSSL"),
+    "medium": common.Config(6, 384, 6, 6, 512, 8192, "L"),
+}
+WORKS = ("train", "decode", "rollouts", "core", "bpe", "feed", "growth")
+
+
+def compare(args, job, rounds, *, alone=False):
+    """For each side: its setting, compile time, peak memory and rates."""
+    sides = {"jaxchat": (sys.executable, "ours.py", HERE)}
+    if args.nanochat and not alone:
+        sides["nanochat"] = args.python, "theirs.py", args.nanochat
+    results, workers = {}, {}
+    with contextlib.ExitStack() as stack:
+        for name, (python, script, folder) in sides.items():
+            command = [python, HERE / script, json.dumps(job | {"out": str(args.work / name)})]
+            errors = stack.enter_context(tempfile.TemporaryFile("w+"))
+            process = subprocess.Popen(
+                command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, bufsize=1
+            )
+            workers[name] = stack.enter_context(process), errors
+            results[name] = read_answer(*workers[name]) | {"rates": []}
+        for _ in range(rounds):
+            for name, (process, errors) in workers.items():
+                time.sleep(0.3)  # the other side's threads spin for a while before they sleep
+                print(file=process.stdin)
+                answer = read_answer(process, errors)
+                results[name]["rates"].append(answer["rate"])
+                results[name]["peak"] = answer["peak"]
+    return results
+
+
+def read_answer(process, errors):
+    if line := process.stdout.readline():
+        return json.loads(line)
+    errors.seek(0)
+    sys.exit(f"{process.args[1]} failed:\n{errors.read()[-3000:]}")
+
+
+def report(title, unit, results, share_per_unit=None):
+    medians = {name: statistics.median(side["rates"]) for name, side in results.items()}
+    print(title + (f": {medians['jaxchat'] / medians['nanochat']:.2f}x" if len(medians) > 1 else ""))
+    for name, side in results.items():
+        facts = [f"{medians[name]:,.1f} {unit} ({min(side['rates']):,.1f} to {max(side['rates']):,.1f})"]
+        facts += [f"peak {side['peak'] / 2**20:,.0f} MiB", f"compiling {side['compile']:.1f} s", side["setting"]]
+        facts += [f"{medians[name] * share_per_unit:.0%} of the matrix rate"] if share_per_unit else []
+        print(f"  {name:8} {', '.join(filter(None, facts))}", flush=True)
+
+
+def make_tokens(args, vocab_size):
+    out = args.work / f"tokens-{vocab_size}"
+    support.run("tok", "--data", args.data / "corpus", "--vocab-size", vocab_size, "--out", out)
+    tokenizer = common.load_tokenizer(out / "tokenizer.tiktoken")
+    (out / "encoding.pkl").write_bytes(pickle.dumps(tokenizer._encoding))
+    return out, tokenizer
+
+
+def time_model(args, size, matrix_rate):
+    config = SIZES[size]
+    tokens, tokenizer = make_tokens(args, config.vocab_size)
+    problems = common.load_conversations(common.Source("gsm8k", limit=16), tokenizer)
+    prompts = [tokenizer.prompt(problem.messages[:-1]) for problem in problems]
+    job = {"config": asdict(config), "tokens": str(tokens), "new_tokens": 128}
+    if "train" in args.only:
+        microbatches = [tokens // config.context for tokens in args.microbatches]
+        train = {"work": "train", "batch": 4096, "microbatches": microbatches, "trials": 2}
+        train["steps"] = 6 if size == "small" else 1
+        share = common.flops_per_token(config) / matrix_rate
+        report(f"Training, {size}", "tokens/s", compare(args, job | train, 7), share)
+    for samples in (1, 16) if "decode" in args.only else ():
+        decode = {"work": "decode", "prompts": prompts[:1], "samples": samples}
+        report(f"Decoding {samples} row(s), {size}", "tokens/s", compare(args, job | decode, 5))
+    if "rollouts" in args.only:
+        rollouts = {"work": "rollouts", "prompts": prompts, "samples": 16}
+        report(f"Rollouts, 16 questions x 16 samples, {size}", "tokens/s", compare(args, job | rollouts, 3))
+    if "core" in args.only:
+        core = {"work": "core", "bundle": str(args.data / "eval_bundle"), "rows": 24}
+        report(f"CORE arc_easy, 10 shots, {size}", "rows/s", compare(args, job | core, 3))
+
+
+def time_bpe(args):
+    files = sorted((args.data / "corpus").glob("*.parquet"))
+    texts = [record["text"] for file in files for _, record in common.read_records(file)]
+    megabytes = sum(len(text.encode()) for text in texts) / 1e6
+    common.write_json(args.work / "texts.json", texts)
+    job = {"work": "bpe", "texts": str(args.work / "texts.json"), "bytes": megabytes, "merges": 32768 - 9}
+    results = compare(args, job, 5)
+    report(f"BPE, {megabytes:.0f} MB to 32,768 tokens", "MB/s", results)
+    if len({(args.work / name).read_bytes() for name in results}) > 1:
+        sys.exit("the two sides learned different merges")
+
+
+def time_feeding(args, tokens, title):
+    for packing in ("keep", "crop"):
+        job = {"work": "feed", "tokens": str(tokens), "packing": packing}
+        report(f"{title}, --packing {packing}", "tokens/s", compare(args, job, 5, alone=True))
+
+
+def time_growth(args):
+    """The larger corpus is ten copies, so its distinct words, which tok.py holds in memory, are the same."""
+    for copies in (1, 10):
+        out = args.work / f"copies-{copies}"
+        job = {"work": "tokenize", "sources": [str(args.data / "corpus")] * copies, "tokens": str(out)}
+        report(f"tok.py, {copies} x the corpus", "MB/s", compare(args, job, 1, alone=True))
+        mapped = sum(file.stat().st_size for file in out.glob("train_*.tokens")) / 2**20
+        time_feeding(args, out, f"Feeding {copies} x the corpus (the peak counts {mapped:,.0f} MiB of mapped files)")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("--data", "--nanochat", "--python"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute(), required=name == "--data")
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--microbatches", nargs="+", type=int, default=[512, 1024, 2048, 4096], help="in tokens")
+    args = parser.parse_args()
+    if bool(args.nanochat) != bool(args.python):
+        parser.error("--nanochat and --python go together")
+    if args.nanochat and not (args.nanochat / "nanochat" / "gpt.py").is_file():
+        parser.error(f"{args.nanochat} is not a checkout of nanochat")
+    if missing := [name for name in ("corpus", "eval_bundle", "task_data") if not (args.data / name).is_dir()]:
+        parser.error(f"{args.data} lacks {missing[0]}/")
+    with tempfile.TemporaryDirectory() as folder:
+        args.work = Path(folder)
+        os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "JAXCHAT_DATA": str(args.data)}
+        os.environ["NANOCHAT_BASE_DIR"] = folder
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")  # so both sides compile from nothing
+        products = compare(args, {"work": "products"}, 5)
+        matrix_rate = max(statistics.median(side["rates"]) for side in products.values())
+        rates = ", ".join(f"{name} {statistics.median(side['rates']) / 1e9:.0f}" for name, side in products.items())
+        print(f"Matrix products on {os.cpu_count()} cores, in GFLOP/s: {rates}. The highest is the matrix rate.")
+        for size in args.sizes if {"train", "decode", "rollouts", "core"} & {*args.only} else ():
+            time_model(args, size, matrix_rate)
+        if "bpe" in args.only:
+            time_bpe(args)
+        if "feed" in args.only:
+            time_feeding(args, make_tokens(args, 32768)[0], "Feeding batches from one core")
+        if "growth" in args.only:
+            time_growth(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""jaxchat's side of the speed benchmark."""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
+
+import jax
+import jax.numpy as jnp
+import worker
+
+import common
+import core_eval
+import pretrain
+import tok
+
+
+def fresh_model(job):
+    config = common.Config(**job["config"])
+    devices = common.choose_devices(config.head_dim)
+    tokenizer = common.load_tokenizer(Path(job["tokens"]) / "tokenizer.tiktoken")
+    return common._make_model(config, tokenizer, devices, common._init_params(config, devices, 0))
+
+
+def products(job):
+    x = jnp.ones((2048, 2048))
+    multiply = jax.jit(jnp.matmul)
+    yield "", lambda: 2 * 2048**3 * len(jax.block_until_ready([multiply(x, x) for _ in range(4)]))
+
+
+def train(job):
+    config, corpus = common.Config(**job["config"]), common.Corpus(Path(job["tokens"]), "train")
+    devices = common.choose_devices(config.head_dim)
+    state = common._make_state(config, devices, None)
+    compile_step = functools.cache(common.compile_train_step)
+    for at_once in job["microbatches"]:
+        layout = common.make_layout(devices, job["batch"] // config.context, config.context, at_once, "the batch")
+        batches = pretrain._batches(corpus, "crop", layout, seed=0, first=0)
+
+        def run(layout=layout, batches=batches):
+            nonlocal state
+            step = compile_step(config, devices, common.Rates(), layout)
+            for _ in range(job["steps"]):
+                state, loss = step(state, common.make_batch(devices, next(batches), layout.shape), common.Schedule(0.1))
+            assert jnp.isfinite(loss)
+            return job["steps"] * job["batch"]
+
+        yield f"{at_once} rows at once", run
+
+
+def decode(job):
+    model, sampling = fresh_model(job), common.Sampling(job["new_tokens"], top_k=50)
+
+    def run():
+        *_, replies = common.stream(model, {0: job["prompts"][0]}, sampling, job["samples"])
+        return sum(len(reply.tokens) for reply in replies)
+
+    yield "", run
+
+
+def rollouts(job):
+    model, sampling = fresh_model(job), common.Sampling(job["new_tokens"], top_k=50)
+
+    def run():
+        groups = common.generate(model, job["prompts"], sampling, job["samples"])
+        return sum(len(reply.tokens) for replies in groups for reply in replies)
+
+    yield "", run
+
+
+def core(job):
+    scorer = core_eval._scorer(fresh_model(job), None)
+    yield "", lambda: len(core_eval.core_verdicts(scorer, "arc_easy", Path(job["bundle"]), job["rows"]))
+
+
+def bpe(job):
+    texts = json.loads(Path(job["texts"]).read_text())
+
+    def run():
+        pieces = tok._learn_merges(tok._count_words(texts), job["merges"])
+        Path(job["out"]).write_bytes(b"\n".join(piece.hex().encode() for piece in pieces))
+        return job["bytes"]
+
+    yield "", run
+
+
+def tokenize(job):
+    def run():
+        tok.main(["--data", *job["sources"], "--out", job["tokens"], "--overwrite"])
+        shards = json.loads((Path(job["tokens"]) / "tokens.json").read_text())
+        return sum(shard["bytes"] for shard in shards["train"] + shards["val"]) / 1e6
+
+    yield "", run
+
+
+def feed(job):
+    """One pass over the corpus, in batches of the speedrun's context."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    devices, corpus = common.choose_devices(128), common.Corpus(Path(job["tokens"]), "train")
+    layout = common.Layout(256, 2048, 1)
+    steps = corpus.size // (layout.rows * layout.length)
+
+    def run():
+        batches = pretrain._batches(corpus, job["packing"], layout, seed=0, first=0)
+        for _ in range(steps):
+            jax.block_until_ready(common.make_batch(devices, next(batches), layout.shape))
+        return steps * layout.rows * layout.length
+
+    yield "", run
+
+
+if __name__ == "__main__":
+    worker.serve(globals())

@@ -1,0 +1,67 @@
+"""The command for real hardware, on CPUs: it passes, it tunes, and each of its checks sees a planted fault."""
+
+import dataclasses
+import re
+
+import hardware
+import jax
+import pytest
+import support
+
+import common
+import pretrain
+
+CONFIG = common.Config(2, 32, 2, 2, 32, 320, "SL")
+
+
+def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_path):
+    flags = ("--depth", 1, "--max-seq-len", 128, "--minutes", 0, "--trace", tmp_path)
+    lines = support.run("tests/bench/hardware", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
+    assert [line.split()[0] for line in lines[:3]] == ["ok"] * 3
+    assert [sum(words in line for line in lines) for words in ("tokens/s", "not tried")] == [1, 3]
+    assert list(tmp_path.rglob("*.xplane.pb"))
+    (advice,) = (line.split()[2:] for line in lines if "pretrain.py" in line)
+    assert pretrain._parse_args(advice).device_batch_size == 8
+
+
+def test_the_sweep_picks_the_fastest_setting_that_fits(monkeypatch, capsys):
+    def time_step(config, devices, layout, trace):
+        if layout.at_once == 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return 100 / layout.at_once + (devices.tile == 128)
+
+    monkeypatch.setattr(hardware, "time_step", time_step)
+    hardware.sweep(dataclasses.replace(CONFIG, context=512), support.cpu_devices(), float("inf"), None)
+    printed = capsys.readouterr().out
+    assert re.search(r"--device-batch-size 4 +out of memory", printed)
+    assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128"' in printed
+
+
+def wider_window(attention):
+    return lambda devices, q, k, v, window: attention(devices, q, k, v, window + 1)
+
+
+def one_device_only(_):
+    return lambda total, axis, tiled: total[: len(total) // 2] * 2
+
+
+def no_previous_token(forward):
+    def faulty(config, devices, params, tokens, past=None):
+        return forward(config, devices, params, tokens, past and (past[0]._replace(tokens=past[0].tokens * 0), past[1]))
+
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("check", "module", "name", "fault"),
+    [
+        (hardware.check_attention, common, "_attention", wider_window),
+        (hardware.check_gradients, jax.lax, "psum_scatter", one_device_only),
+        (hardware.check_cache, common, "forward", no_previous_token),
+    ],
+)
+def test_a_planted_fault_fails_even_at_the_tolerance_of_bfloat16(check, module, name, fault, monkeypatch):
+    monkeypatch.setattr(module, name, fault(getattr(module, name)))
+    devices = dataclasses.replace(support.cpu_devices(2, "bfloat16"), tile=33)  # so no other test gets these programs
+    with pytest.raises(common.UserError, match="give wrong results .the check"):
+        hardware.judge({"the check": check(CONFIG, devices)}, devices.dtype)
