@@ -2630,11 +2630,14 @@ def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies:
     return jax.tree.map(widen, cache)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _flip_on_cpu(devices: Devices, params: Params) -> Params:
-    """Transpose the matrices, or undo that. A CPU multiplies a few rows much faster by matrices stored (in, out)."""
-    flipped = jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
-    return params | flipped if devices.on_cpu else params
+def _transposed(params: Params) -> Params:
+    """A CPU multiplies a few rows much faster by a matrix that is stored (in, out). Doing this twice undoes it."""
+    return params | jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
+
+
+def _is_cpu_batch(devices: Devices, rows_on_each: int) -> bool:
+    """Whether decoding takes the measures that pay only for several rows on a CPU."""
+    return devices.on_cpu and rows_on_each > 1
 
 
 @functools.partial(row_program, donate=[3])
@@ -2653,7 +2656,7 @@ def _decode(
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, running, token, cache, written = carry
         # A paused row writes junk past its end, which is overwritten before anything sees it.
-        weights = _flip_on_cpu(devices, params)
+        weights = _transposed(params) if _is_cpu_batch(devices, len(plan)) else params
         hidden, cache = forward(config, devices, weights, token[:, None], (cache, position + index))
         scores = logits(config, weights["lm_head"], hidden)[:, 0]
         drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, settings, noise[:, index])
@@ -2691,12 +2694,11 @@ def stream(
     for row, prompt in enumerate(prompts.values()):
         tokens[row, : len(prompt)] = prompt
     cache = prefill(config, devices, params, *split_rows(devices, tokens))
-    B = padded_rows * samples
-    # A step reads the whole cache, so a batch on a CPU starts small and grows it. Each size is another program, which
-    # would make a chat pause, and is slow to compile for an accelerator.
-    capacity = bucket(longest + (min(limit, 32) if devices.on_cpu and B > 1 else limit))
+    B, capacity = padded_rows * samples, bucket(longest + limit)
+    if _is_cpu_batch(devices, B // devices.count):
+        # A step reads the whole cache, so it starts small and grows. Each size is another program to compile.
+        params, capacity = _transposed(params), bucket(longest + min(limit, 32))
     cache = _widen(config, devices, {}, cache, copies=samples, capacity=capacity)
-    params = _flip_on_cpu(devices, params)
 
     chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
     (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
@@ -2733,15 +2735,23 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
     config, devices = model.config, model.devices
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
     token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
+    batches: list[list[int]] = []
+    while left := order[sum(map(len, batches)) :]:
+        prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
+        most, room = (64 // samples, 2**29) if devices.on_cpu else (64, 5 * 2**30)
+        fitting = max(1, min(most, room // prompt_bytes))
+        batches.append(left[: devices.count << (fitting.bit_length() - 1)])
+
+    def finish(batch: list[int]) -> dict[int, list[Reply]]:
+        *_, replies = stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16)
+        return {index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)}
+
     results: dict[int, list[Reply]] = {}
-    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar:
-        while left := order[len(results) :]:
-            prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
-            fitting = min(64, max(1, (2**29 if devices.on_cpu else 5 * 2**30) // prompt_bytes))
-            batch = left[: devices.count << (fitting.bit_length() - 1)]
-            *_, replies = stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16)
-            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
-            bar.update(len(batch))
+    # Most of a step on a CPU uses one core, so two batches run at a time.
+    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar, ThreadPoolExecutor(2) as pool:
+        for finished in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
+            results |= finished
+            bar.update(len(finished))
     return [results[index] for index in range(len(prompts))]
 
 
