@@ -120,7 +120,9 @@ def run_script(main: Callable[[], None]) -> None:
     except Exception as error:
         message = traceback.format_exc()
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            message = f"error: out of memory; lower --device-batch-size\n{str(error).partition(os.linesep)[0][:300]}"
+            cause = str(error).partition(os.linesep)[0][:300]
+            flag = "--attention-tile" if "vmem" in cause.lower() else "--device-batch-size"  # a TPU's vector memory
+            message = f"error: out of memory; lower {flag}\n{cause}"
     print(message, file=sys.stderr, flush=True)
     if jax.distributed.is_initialized():
         os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
@@ -171,7 +173,8 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
     parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
     tiles = [64, 128, 256, 512, 1024]
-    parser.flag("--attention-tile", int, None, "changes only speed; ./run.sh check finds the best", choices=tiles)
+    about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
+    parser.flag("--attention-tile", int, None, about, choices=tiles)
     for group in ("embedding", "unembedding", "matrix", "scalar"):
         parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
     parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
@@ -2683,7 +2686,7 @@ def stream(
 ) -> Iterator[list[Reply]]:
     """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
 
-    A prompt's key and the seed fix its random numbers, so that neither the batch nor the devices change a reply.
+    A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
     All hosts call this together, and all get every reply.
     """
     config, tokenizer, devices, params = model
@@ -2742,16 +2745,23 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
         fitting = max(1, min(most, room // prompt_bytes))
         batches.append(left[: devices.count << (fitting.bit_length() - 1)])
 
-    def finish(batch: list[int]) -> dict[int, list[Reply]]:
-        *_, replies = stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16)
-        return {index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)}
-
     results: dict[int, list[Reply]] = {}
+    give_up = threading.Event()
+
+    def finish(batch: list[int]) -> int:
+        for replies in stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16):
+            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
+            if give_up.is_set():
+                break
+        return len(batch)
+
     # Most of a step on a CPU uses one core, so two batches run at a time.
     with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar, ThreadPoolExecutor(2) as pool:
-        for finished in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
-            results |= finished
-            bar.update(len(finished))
+        try:
+            for count in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
+                bar.update(count)
+        finally:
+            give_up.set()  # or Ctrl-C would wait for whole batches
     return [results[index] for index in range(len(prompts))]
 
 

@@ -144,10 +144,11 @@ _TPUS = {"v6e": ("v6e", 1), "v5e": ("v5litepod", 1), "v5p": ("v5p", 2)}
 
 def _target_devices(target: str) -> Sequence[Any]:
     """Stand-ins for the chips of a TPU slice, which programs can be compiled for but not run on."""
-    match = re.fullmatch(r"(v6e|v5e|v5p)-(\d+)", target)
+    match = re.fullmatch(r"(v6e|v5e|v5p)-(\d+)", target.replace("v5litepod", "v5e"))
     chips = int(match[2]) // _TPUS[match[1]][1] if match else 0
     if not match or chips not in (4, 8, 16, 32, 64, 128, 256):
-        raise UserError(f"--target takes v6e-N, v5e-N or v5p-N for a slice of 4, 8, ... 256 chips, not {target!r}")
+        sizes = "v6e-N or v5e-N with N = 4, 8, ... 256, or v5p-N with N = 8, 16, ... 512"
+        raise UserError(f"--target takes {sizes}, not {target!r}")
     if not importlib.util.find_spec("libtpu"):
         raise UserError("--target needs the TPU compiler, which runs on any Linux machine: pip install 'jax[tpu]'")
     generation = match[1]
@@ -351,7 +352,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     if args.import_nanochat:
         return _import_nanochat(args)
-    common.start_jax(args)
+    common.start_jax(None if args.target else args)
     corpus = common.Corpus(args.data, "train") if args.data else None
     parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
     if parent:

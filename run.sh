@@ -224,7 +224,11 @@ train() {
     [ "$PRESET" != own ] || size_to_tokens
     if [ "$PRESET" = speedrun ] && [ "${SKIP_CHECK:-0}" = 0 ]; then
         title "Checking the devices"
-        script tests/bench/hardware --no-sweep
+        local check=(--no-sweep --no-cpu) flag
+        for flag in --attention-tile --dtype; do # so that what is checked is what will train
+            if [[ ${PRETRAIN_FLAGS:-} =~ ${flag}[\ =]+([a-z0-9]+) ]]; then check+=("$flag" "${BASH_REMATCH[1]}"); fi
+        done
+        script tests/bench/hardware "${check[@]}"
     fi
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}

@@ -1,6 +1,8 @@
 """The cache, sampling, the calculator, and the rollouts that RL trains on."""
 
 import functools
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -193,6 +195,26 @@ def test_a_cache_that_grows_gives_the_replies_of_one_that_does_not(model):
     for prompt, together in zip(prompts, common.generate(model, prompts, sampling), strict=True):
         assert len(together[0].tokens) == 110
         assert [together] == common.generate(model, [prompt], sampling)
+
+
+def test_a_failure_in_one_batch_stops_the_other(model, monkeypatch):
+    """Ctrl-C takes the same path."""
+    started, bursts = threading.Event(), []
+
+    def stream(model, prompts, *_, **__):
+        if 0 in prompts:
+            started.wait(60)
+            raise common.UserError("the first batch")
+        started.set()
+        for burst in range(2000):
+            time.sleep(0.01)
+            bursts.append(burst)
+            yield []
+
+    monkeypatch.setattr(common, "stream", stream)
+    with pytest.raises(common.UserError, match="the first batch"):
+        common.generate(model, [QUESTION] * 2, Sampling(), samples=64)
+    assert 0 < len(bursts) < 2000
 
 
 def test_many_lengths_and_settings_compile_few_programs(model):

@@ -34,7 +34,15 @@ def test_the_sweep_picks_the_fastest_setting_that_fits(monkeypatch, capsys):
     hardware.sweep(dataclasses.replace(CONFIG, context=512), support.cpu_devices(), float("inf"), None)
     printed = capsys.readouterr().out
     assert re.search(r"--device-batch-size 4 +out of memory", printed)
-    assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128"' in printed
+    assert "ok     tiles of 128 against plain attention" in printed
+    assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128 --dtype float32"' in printed
+
+
+def test_falling_back_to_the_cpu_can_be_refused(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")  # JAX has read it already, so it still looks for nothing else
+    monkeypatch.setattr(common, "start_jax", lambda args: None)
+    with pytest.raises(common.UserError, match="no TPU or GPU"):
+        hardware.main(["--no-cpu"])
 
 
 def wider_window(attention):

@@ -79,6 +79,17 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
 
 
+def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
+    (tmp_path / "python").write_text(RECORDER)
+    (tmp_path / "python").chmod(0o755)
+    env = {"JAXCHAT_PYTHON": tmp_path / "python", "PRETRAIN_FLAGS": "--dtype=float32 --attention-tile 256"}
+    run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, SKIP_CHECK=1, **env)
+    assert "hardware.py" not in (tmp_path / "commands").read_text()
+    run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
+    expected = "hardware.py --no-sweep --no-cpu --attention-tile 256 --dtype float32"
+    assert expected in " ".join((tmp_path / "commands").read_text().split())
+
+
 def test_sigterm_reaches_the_stage_and_ends_the_pipeline(tmp_path):
     stage = "#!/bin/sh\ntrap 'echo saved; exit 143' TERM\necho started\nfor _ in $(seq 300); do sleep 0.1; done\n"
     (tmp_path / "python").write_text(stage)

@@ -9,12 +9,13 @@ The sweep times the train step of a probe, which is as wide as the model of --de
 import argparse
 import functools
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
@@ -22,16 +23,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
 import common
 from common import Config, Devices, Params, UserError, log
 
 # Of the error's length to the reference's. Rounding stays well below these, and a wrong mask or sum goes well above.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+SLACK = 3  # for the gradients of gates and scalars, which are sums that nearly cancel
 
-# ---- Checks. Each yields a name, what the fast path gives, and what it should give.
+# ---- Checks. Each yields comparisons of what the fast path gives with what it should give.
 
-Comparisons = Iterator[tuple[str, Any, Any]]
+
+class Comparison(NamedTuple):
+    name: str
+    found: np.ndarray
+    expected: np.ndarray
+    slack: float = 1
+
+    @property
+    def error(self) -> float:
+        error = np.linalg.norm(self.found.astype(np.float32) - self.expected) / np.linalg.norm(self.expected)
+        return math.inf if np.isnan(error) else float(error)
+
+
+Comparisons = Iterator[Comparison]
 exactly = functools.partial(jax.default_matmul_precision, "highest")
 working_copy = jax.jit(common._working_copy, static_argnums=0)
 
@@ -63,7 +79,7 @@ def check_attention(config: Config, devices: Devices) -> Comparisons:
             expected = attend(config, plain(devices), {}, *arrays, window=window, kernel=False)
         found = attend(config, devices, {}, *arrays, window=window)
         for name, a, b in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
-            yield f"{name}, window {window}", common.to_host(a), common.to_host(b)
+            yield Comparison(f"{name}, window {window}", common.to_host(a), common.to_host(b))
 
 
 def random_params(config: Config, devices: Devices) -> Params:
@@ -102,11 +118,10 @@ def check_gradients(config: Config, devices: Devices) -> Comparisons:
         whole = summed_gradients(config, plain(devices), working_copy(plain(devices), params), batch)
     found = {name: common.to_host(array) for name, array in common._named(found).items()}
     expected = {name: common.to_host(array).sum(0) / batch.inputs.size for name, array in common._named(whole).items()}
-    # A scalar's gradient is a sum that may nearly cancel, so the small parameters are judged together.
-    small = [name for name, array in found.items() if array.size < config.width]
-    a, b = (np.concatenate([side[name].ravel() for name in small]) for side in (found, expected))
-    yield "gates and scalars", a, b
-    yield from ((name, found[name], expected[name]) for name in found if name not in small)
+    scalars = [name for name, array in found.items() if array.ndim == 1]
+    a, b = (np.concatenate([side.pop(name) for name in scalars]) for side in (found, expected))
+    yield Comparison("scalars", a, b, SLACK)
+    yield from (Comparison(name, found[name], expected[name], SLACK if "gate" in name else 1) for name in found)
 
 
 @common.row_program
@@ -128,19 +143,20 @@ def check_cache(config: Config, devices: Devices) -> Comparisons:
     found = last_logits(config, devices, working_copy(devices, params), tokens, cached=True)
     with exactly():
         expected = last_logits(config, plain(devices), working_copy(plain(devices), params), tokens)
-    yield "logits", common.to_host(found), common.to_host(expected)
+    yield Comparison("logits", common.to_host(found), common.to_host(expected))
 
 
 def judge(checks: dict[str, Comparisons], dtype: str) -> None:
-    failed, limit = [], TOLERANCE[dtype]
+    failed = []
     for title, comparisons in checks.items():
-        errors = {name: np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for name, a, b in comparisons}
-        worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
-        passed = errors[worst] <= limit
-        show(f"{'ok' if passed else 'FAILED':6} {title}: error {errors[worst]:.1e} of {limit:.0e} allowed ({worst})")
-        failed += [] if passed else [title]
+        worst = max(comparisons, key=lambda comparison: comparison.error / comparison.slack)
+        limit = TOLERANCE[dtype] * worst.slack
+        verdict = "ok" if worst.error <= limit else "FAILED"
+        show(f"{verdict:6} {title}: error {worst.error:.1e} of {limit:.1e} allowed ({worst.name})")
+        failed += [] if verdict == "ok" else [title]
     if failed:
-        raise UserError(f"these devices give wrong results ({'; '.join(failed)}); do not train on them with this JAX")
+        cure = "try another JAX version or --dtype; SKIP_CHECK=1 ./run.sh speedrun trains all the same"
+        raise UserError(f"these devices give wrong results ({'; '.join(failed)}): {cure}")
 
 
 # ---- The sweep
@@ -168,7 +184,8 @@ def time_step(config: Config, devices: Devices, layout: common.Layout, trace: Pa
     times = [seconds_for(2)]
     while common._on_any_host(sum(times) < 2)[0]:
         times.append(seconds_for(2))
-    return 2 * batch.inputs.size / float(np.median(times))
+    # The first host's clock counts, or hosts could go on with different settings.
+    return 2 * batch.inputs.size / float(multihost_utils.broadcast_one_to_all(np.float32(np.median(times))))
 
 
 def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
@@ -202,8 +219,8 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
         use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
         show(f"  {flags(at_once, tile):46} {speed:12,.0f} tokens/s, {use}")
 
-    for at_once in dict.fromkeys((usual, 2 * usual, common._largest_divisor(usual, usual // 2))):
-        attempt(at_once, None)
+    for at_once in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
+        attempt(at_once, devices.tile)
     if not speeds:
         raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
     at_once, _ = max(speeds, key=speeds.__getitem__)
@@ -211,9 +228,13 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
         if tile != common._attention_tile(devices, probe.context) and tile <= probe.context:
             attempt(at_once, tile)
     best = max(speeds, key=speeds.__getitem__)
-    show(f'best: PRETRAIN_FLAGS="{flags(*best)}"')
+    if best[1] != devices.tile:
+        checked = check_attention(model, replace(devices, tile=best[1]))
+        judge({f"tiles of {best[1]} against plain attention": checked}, devices.dtype)
+    advice = f"{flags(*best)} --dtype {devices.dtype}"
+    show(f'best: PRETRAIN_FLAGS="{advice}"')
     show("The whole model needs more memory than the probe. To see that it fits:")
-    show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {flags(*best)}")
+    show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {advice}")
     if trace:
         measure(*best, trace)
         show(f"three steps are traced in {trace}, for XProf or TensorBoard")
@@ -227,10 +248,13 @@ def show(line: str) -> None:
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.Parser(__doc__)
     parser.flag("--depth", common.at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
-    parser.flag("--max-seq-len", common.at_least(16), None, "its context (default: 2048, or 256 on a CPU)")
+    sizes = [2**power for power in range(6, 14)]
+    parser.flag("--max-seq-len", int, None, "its context (default: 2048, or 256 on a CPU)", choices=sizes)
+    parser.flag("--attention-tile", int, None, "to check, and to start the sweep from", choices=sizes[:5])
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
     parser.add_argument("--no-sweep", action="store_true", help="run only the checks")
+    parser.add_argument("--no-cpu", action="store_true", help="fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
     common.add_device_flags(parser)
     return parser.parse_args(argv)
 
@@ -239,12 +263,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes
     common.start_jax(args)
-    devices = common.choose_devices(128, args.dtype)
+    devices = common.choose_devices(128, args.dtype, tile=args.attention_tile)
+    if args.no_cpu and devices.on_cpu and os.environ.get("JAX_PLATFORMS") != "cpu":
+        raise UserError("JAX finds no TPU or GPU here; install jax[tpu] or jax[cuda12], or set JAX_PLATFORMS=cpu")
     depth, context = args.depth or (4 if devices.on_cpu else 24), args.max_seq_len or (256 if devices.on_cpu else 2048)
     heads = math.ceil(depth / 2)
     model = Config(depth, 128 * heads, heads, heads, context, 4096 if devices.on_cpu else 32768, "SSSL")
     log(f"checking {devices}")
-    small = Config(2, 256, 2, 2, min(context, 512), 1024, "SL")
+    small = Config(3, 256, 2, 2, min(context, 512), 1024, "SL")
     checks = {
         f"{devices.attention} against plain attention": check_attention(model, devices),
         "accumulated against whole-batch gradients": check_gradients(small, devices),

@@ -95,15 +95,15 @@ def batch_of(devices, rows, length):
     return common.Batch(*(rows_of(devices, rows, length, dtype=kind) for kind in (jnp.int32, jnp.int32, jnp.float32)))
 
 
-def check_training(config, devices, layout, program):
-    """Yields (passed, fact)."""
+def check_training(config, devices, layout, accumulates, program):
+    """Yields (passed, fact). If a step should accumulate and has no loop, the kernels and lookups count as missing."""
     rows, tables = layout.rows // devices.count, len(common.param_specs(config)["tables"])
     everything = program.all_of()
-    loop = program.loop_with("splash_mha") if rows > layout.at_once else everything
+    loop = program.loop_with("splash_mha") if accumulates else everything
     yield layout.at_once * layout.length >= 4 * 2048, f"{layout.at_once} rows of {layout.length} at once on a chip"
     kernels = [count(loop, rf"%splash_mha_{kind}\S* = .*tpu_custom_call") for kind in ("fwd", "dq", "dkv")]
     yield kernels == [config.depth] * 3, f"Splash kernels, forward and the two backward: {kernels}"
-    if rows > layout.at_once:
+    if accumulates:
         inside, in_all = count(loop, COLLECTIVE), count(everything, COLLECTIVE)
         yield inside == 0 < in_all, f"{inside} of {in_all} collectives are in the accumulation loop"
     lookups = count(loop, r"bf16\[.* gather\("), count(loop, r"= f32\[.* scatter\(")
@@ -136,8 +136,7 @@ def check_decoding(config, cache, program):
 
 def programs(args):
     """For each name: a function that compiles, the bytes that lie beside the program, and its own checks."""
-    flags = f"--dry-run --depth {args.depth} --aspect-ratio {args.aspect_ratio} --target-param-data-ratio 8"
-    recipe = pretrain._parse_args(flags.split())
+    recipe = pretrain._parse_args("--dry-run --target-param-data-ratio 8 --total-batch-size 1048576".split())
     config = pretrain._make_config(args.depth, args.aspect_ratio, 128, None, 2048, 32768, "SSSL")
     devices, plan = common.choose_devices(128, None, pretrain._target_devices("v6e-8")), pretrain._plan(recipe, config)
     state = common._state_shapes(config, devices)
@@ -147,9 +146,9 @@ def programs(args):
         state.params,
     )
 
-    def training(rows, length, rates, *more):
+    def training(rows, length, rates, *more, accumulates=True):
         layout = common.make_layout(devices, rows, length, args.device_batch_size, "the batch")
-        checks = [functools.partial(check_training, config, devices, layout), *more]
+        checks = [functools.partial(check_training, config, devices, layout, accumulates), *more]
         return functools.partial(common.compile_train_step, config, devices, rates, layout), 0, checks
 
     def inference(program, *arrays, checks=(), **constants):
@@ -175,7 +174,7 @@ def programs(args):
         "validation": inference(common._row_losses, batch_of(devices, 4, 2048)),
         "scoring": inference(core_eval._score_chunk, cache_of(4, 2048), rows_of(devices, 4, core_eval._CHUNK + 2)),
         "rl": training(256, 512, tuning),
-        "sft": training(32, 2048, tuning),
+        "sft": training(32, 2048, tuning, accumulates=False),
         "midtrain": training(rows, 2048, common.Rates()),
     }
 

@@ -4,6 +4,7 @@
 
 DATA holds corpus/*.parquet, eval_bundle/ and task_data/, as the reference data does. Each side of a comparison has a
 process of its own, warms up, picks its best setting, and then takes turns with the other. Run nothing else meanwhile.
+Peak memory is the process's, so it covers compiling and every setting tried.
 """
 
 import argparse
@@ -140,14 +141,18 @@ def main():
         parser.add_argument(name, type=lambda text: Path(text).absolute(), required=name == "--data")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--microbatches", nargs="+", type=int, default=[512, 1024, 2048, 4096], help="in tokens")
+    tokens = [512, 1024, 2048, 4096]
+    parser.add_argument("--microbatches", nargs="+", type=int, choices=tokens, default=tokens, help="in tokens")
     args = parser.parse_args()
     if bool(args.nanochat) != bool(args.python):
         parser.error("--nanochat and --python go together")
     if args.nanochat and not (args.nanochat / "nanochat" / "gpt.py").is_file():
         parser.error(f"{args.nanochat} is not a checkout of nanochat")
-    if missing := [name for name in ("corpus", "eval_bundle", "task_data") if not (args.data / name).is_dir()]:
-        parser.error(f"{args.data} lacks {missing[0]}/")
+    if args.python and not args.python.is_file():
+        parser.error(f"{args.python} is not a Python program")
+    for pattern in ("corpus/*.parquet", "eval_bundle/eval_data", "task_data/openai--gsm8k"):
+        if not any(args.data.glob(pattern)):
+            parser.error(f"{args.data} lacks {pattern}")
     with tempfile.TemporaryDirectory() as folder:
         args.work = Path(folder)
         os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "JAXCHAT_DATA": str(args.data)}
