@@ -239,6 +239,9 @@ def start_jax(args: argparse.Namespace | None = None) -> None:
         if None in given or args.host_id >= args.num_hosts:
             raise UserError("several hosts need --coordinator HOST:PORT, --num-hosts N and a --host-id below N")
         jax.distributed.initialize(*given, cluster_detection_method="deactivate")
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        # Only the first CPU host would find its programs there, and in JAX 0.12.1 the hosts then hang.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def choose_devices(
