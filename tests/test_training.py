@@ -327,7 +327,8 @@ def test_conversations_longer_than_the_context_are_cut_or_dropped_and_counted(ba
 def test_midtraining_takes_the_moments_but_starts_its_own_schedule(base, tmp_path):
     data = long_conversations(tmp_path / "train.jsonl", *[5] * 50)
     seen = watch(midtrain, ["--from", base, "--out", tmp_path / "mid", "--data", data, "--num-iterations", 4])
-    expected = [(0.8 * share, 0.85 + 0.1 * step / 300, 0) for step, share in enumerate([1, 1, 1, 0.5])]
+    peak = 0.8 * (64 * 32 / 2**19) ** 0.5  # shrunk for a batch below the reference
+    expected = [(peak * share, 0.85 + 0.1 * step / 300, 0) for step, share in enumerate([1, 1, 1, 0.5])]
     np.testing.assert_allclose(seen.schedules, expected)
     assert_close(seen.moments[0], common.load_checkpoint(base, moments=True).moments, 0)
     assert all(moment.any() for name, moment in seen.moments[0].items() if "backout" not in name)
