@@ -2195,10 +2195,11 @@ def _loss_and_gradients(
 
 def _state_shapes(config: Config, devices: Devices) -> State:
     params = _param_shapes(config, devices)
-    moments = jax.eval_shape(_make_optimizer(config, Rates(), devices.dtype).init, params)
+    with jax.set_mesh(devices.mesh):  # without it, JAX 0.12 forgets that the moments are split as the weights are
+        moments = jax.eval_shape(_make_optimizer(config, Rates(), devices.dtype).init, params)
 
     def describe(like: Any) -> jax.ShapeDtypeStruct:
-        spec = like.sharding.spec if like.sharding else ()
+        spec = like.sharding.spec if like.ndim else ()  # Adam's step counts have no sharding
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
 
     return State(params, jax.tree.map(describe, moments))
