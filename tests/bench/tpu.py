@@ -146,8 +146,8 @@ def programs(args):
         state.params,
     )
 
-    def training(rows, length, rates, *more, accumulates=True):
-        layout = common.make_layout(devices, rows, length, args.device_batch_size, "the batch")
+    def training(rows, length, rates, *more, accumulates=True, at_once=None):
+        layout = common.make_layout(devices, rows, length, at_once, "the batch")
         checks = [functools.partial(check_training, config, devices, layout, accumulates), *more]
         return functools.partial(common.compile_train_step, config, devices, rates, layout), 0, checks
 
@@ -167,7 +167,9 @@ def programs(args):
     cache = cache_of(64, 512)  # the largest that `generate` makes at depth 24
     steps = rows_of(devices, 64, 3 + 16), *(rows_of(devices, 64, size, dtype="float32") for size in (16, 3))
     return {
-        "pretrain": training(rows, 2048, common.Rates().scaled(plan.lr_scale), check_cycles),
+        "pretrain": training(
+            rows, 2048, common.Rates().scaled(plan.lr_scale), check_cycles, at_once=args.device_batch_size
+        ),
         "decode": inference(common._decode, cache, *steps, checks=[functools.partial(check_decoding, config, cache)]),
         "prefill": inference(common.prefill, rows_of(devices, 64, 256), checks=[check_prefill]),
         "widen": inference(common._widen, cache_of(64, 256), capacity=512),
@@ -183,7 +185,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--depth", type=int, default=24)
     parser.add_argument("--aspect-ratio", type=int, default=64)
-    parser.add_argument("--device-batch-size", type=int)
+    parser.add_argument("--device-batch-size", type=int, help="for pretrain")
     parser.add_argument("--only", nargs="+", metavar="PROGRAM")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write each compiled program's text here")
     args = parser.parse_args()
