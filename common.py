@@ -1737,7 +1737,7 @@ def forward(
         distance = positions[:, :, None] - jnp.arange(cache.tokens.shape[1])
         tokens = cache.tokens.at[rows, positions].set(tokens, mode="drop")
     rates = (100_000.0 ** (-np.arange(0, C, 2) / C)).astype(np.float32)
-    angles = positions[:, None, :, None] * np.concatenate([rates, -rates])
+    angles = positions[:, None, :, None] * np.concatenate([rates, -rates])  # the second half needs minus the sine
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
@@ -2662,8 +2662,9 @@ def _decode(
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, running, token, cache, written = carry
-        # A paused row writes junk past its end, which is overwritten before anything sees it.
+        # `stream` transposed them. Undoing that here folds into the products, and moves no data.
         weights = _transposed(params) if _is_cpu_batch(devices, len(plan)) else params
+        # A paused row writes junk past its end, which is overwritten before anything sees it.
         hidden, cache = forward(config, devices, weights, token[:, None], (cache, position + index))
         scores = logits(config, weights["lm_head"], hidden)[:, 0]
         drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, settings, noise[:, index])
