@@ -564,6 +564,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     checkpoint = common.load_checkpoint(args.parent)

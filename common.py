@@ -1,20 +1,23 @@
-"""What two or more stages of jaxchat need. Each section uses only those above it.
+"""What two or more stages of jaxchat need, from the idea down to the machinery.
 
-    1. Command line     errors, notices and the flags that stages share
-    2. Devices          the mesh, the hosts, and moving arrays to and from them
-    3. Tokenizer        byte-level BPE, the chat format and the calculator
-    4. Files            one reader of records, and downloads
-    5. Tasks            conversations from files, public data sets and generators
-    6. Rows             token files, packing and batches
-    7. Model            parameters and the forward pass
-    8. Optimizer        Muon, joined with AdamW
-    9. Checkpoints      saving and loading
-   10. Training         the compiled step, validation, and the bookkeeping of a run
-   11. Generation       sampling with a key/value cache
+The recipe, to read first
+    1. Model            the config, the parameters and the forward pass
+    2. Loss             logits and cross-entropy
+    3. Optimizer        Muon, joined with AdamW
+    4. Train step       gradients over microbatches, and the update
+    5. Sampling         drawing tokens, with a key/value cache and a calculator
+The machine, for those who tune speed
+    6. Devices          the mesh, the hosts, and how weights and rows are spread over them
+    7. Kernels          attention, and what else differs between a TPU, a GPU and a CPU
+    8. Batched inference
+The plumbing, for those with a fault to find
+    9. Tokenizer   10. Rows   11. Checkpoints   12. Runs   13. Files   14. Tasks   15. Command line
 
-Axes: B rows, T positions, S cached positions, D width, H query heads, K key/value heads, G = H / K,
-C channels of a head, V vocabulary. Matrices are (out, in).
+Axes: B rows, T positions, S cached positions, D width, H query heads, K key/value heads, C channels of a head,
+V vocabulary. Matrices are (out, in).
 """
+
+from __future__ import annotations
 
 import argparse
 import ast
@@ -44,7 +47,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -66,131 +69,577 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
-Params = dict[str, Any]  # a pytree, laid out by `param_specs`
-Message = dict[str, Any]  # {"role": ..., "content": a string, or a list of {"type": ..., "text": ...}}
+Params = dict[str, Any]  # a pytree of arrays, laid out by `param_specs`
+
+# ======================================================================================================================
+# 1. Model
+# ======================================================================================================================
+
+
+@dataclass(frozen=True)
+class Config:
+    """The model, as data. Give a new field a default: checkpoints that lack the field take it."""
+
+    depth: int
+    width: int
+    heads: int
+    kv_heads: int
+    context: int
+    vocab_size: int
+    window_pattern: str  # Short and Long attention windows, repeated over the layers
+    short_window: int = 0  # in tokens; 0 for a quarter of the context, rounded up to a multiple of 128
+    rotary_base: float = 100_000.0
+    qk_gain: float = 1.2  # queries and keys are normalised to this size
+    mlp_ratio: float = 4.0
+    soft_cap: float = 15.0  # on the logits; 0 for none
+    smear_channels: int = 24  # how many channels the smear's gate reads
+    value_gate_channels: int = 12
+    value_gate_scale: float = 3.0
+    value_embeddings: bool = True
+    smear: bool = True
+    backout: bool = True
+    x0: bool = True
+    optimizer: str = "muon"  # of the layers' matrices; or "adamw"
+
+    def __post_init__(self) -> None:
+        _check_config(self)
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def windows(self) -> list[int]:
+        """How many earlier positions each layer sees. The last layer's window is always long."""
+        sizes = {"L": self.context, "S": self.short_window or round_up(math.ceil(self.context / 4), 128)}
+        letters = itertools.islice(itertools.cycle(self.window_pattern), self.depth - 1)
+        return [*(sizes[letter] for letter in letters), self.context]
+
+
+class Spec(NamedTuple):
+    """One parameter. Its initial values, optimizer, sharding and place in checkpoints all follow from this."""
+
+    shape: tuple[int, ...]
+    group: str  # in `_make_optimizer`
+    init: str = "zeros"  # or "ones", "normal" (mean, deviation), "uniform" (low, high), "linspace" (first, last)
+    values: tuple[float, float] = (0, 0)
+
+
+def param_specs(config: Config) -> Params:
+    """The parameters' pytree, with a `Spec` in place of each array."""
+    D, V = config.width, round_up(config.vocab_size, 64)
+    kv_width, mlp_width = config.kv_heads * config.head_dim, round(config.mlp_ratio * D)
+    s = math.sqrt(3 / D)  # uniform in +-s has a deviation of 1 / sqrt(D)
+    tables = {"wte": Spec((V, D), "wte", "normal", (0, 0.8))}
+    layers = []
+    for index in range(config.depth):
+        layer = {
+            "q": Spec((D, D), "matrix", "uniform", (-s, s)),
+            "k": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
+            "v": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
+            "attn_proj": Spec((D, D), "matrix", "zeros"),
+            "fc": Spec((mlp_width, D), "matrix", "uniform", (-0.4 * s, 0.4 * s)),
+            "mlp_proj": Spec((D, mlp_width), "matrix", "zeros"),
+        }
+        if config.value_embeddings and index % 2 == (config.depth - 1) % 2:  # every other layer, and the last
+            layer["value_gate"] = Spec((config.kv_heads, config.value_gate_channels), "matrix", "uniform", (0, 0.02))
+            tables[f"value_{index}"] = Spec((V, kv_width), "value", "uniform", (-s, s))
+        layers.append(layer)
+    specs = {
+        "tables": tables,
+        "layers": layers,
+        "lm_head": Spec((V, D), "lm_head", "normal", (0, 0.001)),
+        "resid_lambdas": Spec((config.depth,), "resid", "linspace", (1.15, 1.05)),
+    }
+    if config.x0:
+        specs["x0_lambdas"] = Spec((config.depth,), "x0", "linspace", (0.20, 0.05))
+    if config.smear:
+        specs["smear_gate"] = Spec((1, config.smear_channels), "smear", "uniform", (0, 0.02))
+        specs["smear_lambda"] = Spec((1,), "smear", "zeros")
+    if config.backout:
+        specs["backout_lambda"] = Spec((1,), "smear", "linspace", (0.2, 0.2))
+    return specs
+
+
+def _initial_values(key: Array, spec: Spec) -> Array:
+    a, b = spec.values
+    match spec.init:
+        case "zeros" | "ones":
+            return jnp.full(spec.shape, spec.init == "ones", jnp.float32)
+        case "normal":
+            return a + b * jax.random.normal(key, spec.shape)
+        case "uniform":
+            return jax.random.uniform(key, spec.shape, minval=a, maxval=b)
+        case "linspace" | "ramp":
+            return jnp.broadcast_to(np.linspace(a, b, spec.shape[-1], dtype=np.float32), spec.shape)
+    raise ValueError(f"a Spec's init is zeros, ones, normal, uniform or linspace, not {spec.init!r}")
+
+
+def init_params(config: Config, seed: int = 0, devices: Devices | None = None) -> Params:
+    """Fresh float32 weights: plain arrays, or the same values sharded over `devices`.
+
+    A parameter's key comes from its name, so adding or dropping one leaves the others' values as they were.
+    """
+
+    def init(path: Any, spec: Spec) -> Array:
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(_array_name(path).encode()))
+        weight = _initial_values(key, spec)
+        return _to_devices(np.asarray(weight), _weight_sharding(devices, spec.shape)) if devices else weight
+
+    return jax.tree.map_with_path(init, param_specs(config), is_leaf=_is_spec)
+
+
+def count_params(config: Config, *groups: str) -> int:
+    """The number of weights in the given optimizer groups, or in all."""
+    specs = jax.tree.leaves(param_specs(config), is_leaf=_is_spec)
+    return sum(math.prod(spec.shape) for spec in specs if spec.group in groups or not groups)
+
+
+def flops_per_token(config: Config) -> int:
+    """Forward and backward, counted as nanochat counts them."""
+    in_products = count_params(config, "matrix", "lm_head") + config.smear * config.smear_channels
+    return 6 * in_products + 12 * config.width * sum(min(window, config.context) for window in config.windows)
+
+
+class Cache(NamedTuple):
+    """What later positions need from earlier ones."""
+
+    tokens: Array  # (B, S)
+    keys: list[Array]  # (B, K, S, C) for each layer
+    values: list[Array]
+
+
+class _Inputs(NamedTuple):
+    """The tokens of a forward pass, and where they stand. With these, the blocks need not know about the cache."""
+
+    tokens: Array  # (B, T)
+    previous: Array  # (B, T), the token before each; 0 at position 0
+    positions: Array  # (B or 1, T)
+    cache: Cache | None
+
+
+# Matrices and activations are bfloat16 on accelerators. Vectors and scalars stay float32, and so do their gradients.
+
+
+def _linear(x: Array, weight: Array) -> Array:
+    return jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight)
+
+
+def _norm(x: Array) -> Array:
+    """RMS norm, with no gain."""
+    mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
+    return (x * lax.rsqrt(mean_square + jnp.finfo(jnp.float32).eps)).astype(x.dtype)
+
+
+def _gate(x: Array, weight: Array) -> Array:
+    """Numbers between 0 and 1, read from the first few channels of x."""
+    return jax.nn.sigmoid(_linear(x[..., : weight.shape[1]], weight).astype(jnp.float32))
+
+
+def _rotary(config: Config, x: Array, positions: Array) -> Array:
+    """Rotary embedding (arXiv 2104.09864): a head's halves (a, b) become (a cos + b sin, b cos - a sin)."""
+    C = x.shape[-1]
+    frequencies = (config.rotary_base ** (-np.arange(0, C, 2) / C)).astype(np.float32)
+    angles = positions[:, None, :, None] * np.concatenate([frequencies, -frequencies])  # (B, 1, T, C)
+    return x * jnp.cos(angles) + _swap_halves(x) * jnp.sin(angles)
+
+
+@jax.named_scope("embed")
+def _embed(config: Config, params: Params, inputs: _Inputs) -> Array:
+    tokens = jnp.concatenate([inputs.previous[:, :1], inputs.tokens], axis=1)  # (B, 1 + T)
+    embeddings = _norm(params["tables"]["wte"][tokens])
+    x, before = embeddings[:, 1:], embeddings[:, :-1]
+    if config.smear:  # mix in the previous token, which gives every layer bigrams for free
+        strength = params["smear_lambda"] * _gate(x, params["smear_gate"])
+        x = x + strength * (inputs.positions > 0)[..., None] * before
+    return x
+
+
+def _mix(config: Config, params: Params, index: int, x: Array, x0: Array) -> Array:
+    """Before each layer, rescale the residual stream and add back some of the embedding."""
+    x = params["resid_lambdas"][index] * x
+    if config.x0:
+        x = x + params["x0_lambdas"][index] * x0
+    return x.astype(x0.dtype)
+
+
+@jax.named_scope("attention")
+def _attention(
+    config: Config, devices: Devices, params: Params, index: int, x: Array, inputs: _Inputs
+) -> tuple[Array, tuple[Array, Array]]:
+    """The layer's output, and its keys and values for the cache."""
+    layer = params["layers"][index]
+    q, k, v = (_to_heads(devices, x, layer[name], config.head_dim) for name in "qkv")  # (B, H or K, T, C)
+    q = config.qk_gain * _norm(_rotary(config, q, inputs.positions))
+    k = config.qk_gain * _norm(_rotary(config, k, inputs.positions))
+    if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
+        strength = config.value_gate_scale * _gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
+        embedding = params["tables"][f"value_{index}"][inputs.tokens].reshape(*strength.shape, -1)
+        v = v + (strength[..., None] * embedding).swapaxes(1, 2)
+    y, kv = _attend_in_layer(devices, inputs, index, q, k, v, config.windows[index], layer["q"].dtype)
+    return _from_heads(devices, y, layer["attn_proj"]), kv
+
+
+def _activation(x: Array) -> Array:
+    return jnp.square(jax.nn.relu(x))
+
+
+@jax.named_scope("mlp")
+def _mlp(layer: Params, x: Array) -> Array:
+    hidden = _recomputed(_activation)(_linear(x, layer["fc"]))
+    return _linear(hidden, layer["mlp_proj"])
+
+
+def forward(
+    config: Config,
+    devices: Devices,
+    params: Params,
+    tokens: Array,
+    past: tuple[Cache, Array] | None = None,
+    embeddings: dict[str, Array] | None = None,
+) -> tuple[Array, Cache]:
+    """The final hidden states (B, T, D) of `tokens` (B, T), and a cache. This is plain code for one device's rows.
+
+    `past` is a cache and the position (B,) at which each row carries on from it. What the cache holds from there on is
+    ignored, so rows may differ in length, and one prefix may be continued in several ways.
+    `embeddings` gives, by table, the (B, T, ...) rows to use in place of looking the tokens up.
+    """
+    params, inputs = _with_embeddings(params, embeddings), _locate(tokens, past)
+    x = x0 = _embed(config, params, inputs).astype(params["layers"][0]["q"].dtype)
+    kvs = []
+    for index, layer in enumerate(params["layers"]):
+        x = _mix(config, params, index, x, x0)
+        attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
+        x = x + attended
+        x = x + _mlp(layer, _norm(x))
+        kvs.append(kv)
+        if index == config.depth // 2:
+            middle = x
+    if config.backout:  # take away mid-depth features, which later layers needed and the prediction does not
+        x = x - params["backout_lambda"] * middle
+    return _norm(x).astype(x0.dtype), _new_cache(inputs, kvs)
+
+
+class Model(NamedTuple):
+    """A model ready to be run."""
+
+    config: Config
+    tokenizer: Tokenizer
+    devices: Devices
+    params: Params
+
+
+# ======================================================================================================================
+# 2. Loss
+# ======================================================================================================================
+
+
+class Batch(NamedTuple):
+    inputs: Array  # (B, T)
+    targets: Array  # (B, T), with -1 where nothing is trained
+    weights: Array  # (B, T), of each target's loss: 1, or in RL the advantage
+
+
+@jax.named_scope("head")
+def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
+    """Float32 logits (..., V), without the vocabulary's padding."""
+    scores = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=jnp.float32)
+    if config.soft_cap:
+        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
+    return scores
+
+
+def cross_entropy(scores: Array, targets: Array) -> Array:
+    """The loss at each position, from logits (..., V). A target of -1 gives a finite value."""
+    is_target = jnp.arange(scores.shape[-1]) == targets[..., None]  # faster to differentiate than indexing
+    return jax.nn.logsumexp(scores, axis=-1) - jnp.where(is_target, scores, 0).sum(axis=-1)
+
+
+def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array) -> Array:
+    """What training minimises at each position. Validation measures plain cross-entropy, whatever is added here."""
+    scores = logits(config, lm_head, hidden)
+    return cross_entropy(scores, targets)
+
+
+def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
+    """The weighted sum of the tokens' losses. It is taken in chunks, as all the logits at once would fill memory."""
+    hidden, _ = forward(config, devices, params, batch.inputs)
+    return _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
+
+
+# ======================================================================================================================
+# 3. Optimizer
+# ======================================================================================================================
+
+# Polar Express (arXiv 2505.16932): five polynomials that together take every singular value close to 1.
+_POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def _length(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    """The Frobenius norm of each matrix, or the length along one axis."""
+    return jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(axis=axis, keepdims=True))
+
+
+def _orthogonalize(x: Array) -> Array:
+    """Nearly the closest orthogonal matrix to each of a stack (N, rows, columns)."""
+    dtype, (rows, columns) = x.dtype, x.shape[1:]
+    x = x * (_length(x) / math.sqrt(rows) / jnp.maximum(_length(x, -1), 1e-6))  # rows of equal length converge sooner
+    x = (x / (1.01 * _length(x) + 1e-6)).astype(dtype)  # no singular value may start above 1
+    for a, b, c in _POLAR_EXPRESS:
+        gram = x.mT @ x if rows > columns else x @ x.mT  # the smaller of the two
+        polynomial = b * gram + c * (gram @ gram)
+        x = a * x + (x @ polynomial if rows > columns else polynomial @ x)
+    return x
+
+
+class _MuonState(NamedTuple):
+    momentum: Params
+    variance: Params  # one value for each row of a tall or square matrix, and for each column of a wide one
+
+
+def muon(learning_rate: optax.ScalarOrSchedule, dtype: str = "float32") -> optax.GradientTransformationExtraArgs:
+    """Muon, with NorMuon's variance scaling (arXiv 2510.05491) and cautious weight decay (arXiv 2510.12402).
+
+    A weight's last two axes are its matrix. `update` takes `momentum` and `weight_decay` as keywords.
+    """
+    if callable(learning_rate):
+        return optax.chain(muon(1.0, dtype), optax.scale_by_schedule(learning_rate))
+
+    def mean_square(x: Array) -> Array:
+        return jnp.square(x).mean(axis=-1 if x.shape[-2] >= x.shape[-1] else -2, keepdims=True)
+
+    def init(params: Any) -> _MuonState:
+        if vectors := [name for name, weight in _named(params).items() if weight.ndim < 2]:
+            raise ValueError(f"Muon takes only matrices; give {vectors[0]} to another optimizer")
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        return _MuonState(zeros, jax.tree.map(mean_square, zeros))
+
+    def update(
+        updates: Any, state: Any, params: Any = None, *, momentum: Any = 0.95, weight_decay: Any = 0.0, **_: Any
+    ) -> tuple[Any, _MuonState]:
+        if params is None and weight_decay:
+            raise ValueError("Muon's weight decay needs the params")
+
+        def blend(old: Array, gradient: Array) -> Array:
+            return momentum * old + (1 - momentum) * gradient
+
+        def to_full_length(x: Array) -> Array:
+            """The norm that a truly orthogonal matrix would have."""
+            return x * (math.sqrt(min(x.shape[-2:])) / jnp.maximum(_length(x), 1e-6))
+
+        def change(x: Array, variance: Array, weight: Array | float = 0.0) -> Array:
+            u = x * lax.rsqrt(jnp.maximum(variance, 1e-10))  # NorMuon evens out the neurons, and keeps the norm
+            u = u * (_length(x) / jnp.maximum(_length(u), 1e-10))
+            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # only where the update shrinks it too
+            return -learning_rate * math.sqrt(max(1, x.shape[-2] / x.shape[-1])) * (u + decay)
+
+        average = jax.tree.map(blend, state.momentum, updates)
+        nesterov = jax.tree.map(lambda old, gradient: blend(old, gradient).astype(dtype), average, updates)
+        direction = jax.tree.map(to_full_length, _map_matrices(_orthogonalize, nesterov))
+        variance = jax.tree.map(lambda old, x: 0.9 * old + 0.1 * mean_square(x), state.variance, direction)
+        trees = (direction, variance) if params is None else (direction, variance, params)
+        return jax.tree.map(change, *trees), _MuonState(average, variance)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+REFERENCE_BATCH = 2**19  # tokens in a step at depth 12, where the rates were tuned
+
+
+class Rates(NamedTuple):
+    """The four named learning rates. The defaults are pretraining's, at the reference batch."""
+
+    embedding_lr: float = 0.3
+    unembedding_lr: float = 0.008
+    matrix_lr: float = 0.02
+    scalar_lr: float = 0.5
+
+    def suited_to(self, config: Config) -> Rates:
+        """At the same rate, AdamW would move a matrix several times as far as Muon does."""
+        return self._replace(matrix_lr=0.003) if config.optimizer == "adamw" else self
+
+    def with_flags(self, args: argparse.Namespace) -> Rates:
+        return self._replace(**{name: rate for name in self._fields if (rate := getattr(args, name)) is not None})
+
+    def scaled(self, factor: float) -> Rates:
+        return Rates(*(rate * factor for rate in self))
+
+
+class Schedule(NamedTuple):
+    """What changes from step to step. These are arguments of the compiled step, so resuming needs only the step."""
+
+    multiplier: float  # of every learning rate
+    momentum: float = 0.95  # Muon's
+    weight_decay: float = 0.0  # of the layers' matrices
+
+
+def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str) -> optax.GradientTransformation:
+    """Muon for the matrices inside the layers, and AdamW for the rest."""
+    c = math.sqrt(768 / config.width)
+
+    def adamw(rate: float, b1: float, b2: float, decay: float) -> optax.GradientTransformation:
+        return optax.adamw(rate, b1, b2, eps=1e-10, weight_decay=decay)
+
+    init, update = muon(rates.matrix_lr, dtype)
+    scheduled = functools.partial(update, momentum=schedule.momentum, weight_decay=schedule.weight_decay)
+    for_matrices = {
+        "muon": optax.GradientTransformation(init, scheduled),
+        "adamw": adamw(rates.matrix_lr, 0.9, 0.95, schedule.weight_decay),
+    }
+    groups = {
+        "matrix": for_matrices[config.optimizer],
+        "lm_head": adamw(rates.unembedding_lr * c, 0.8, 0.96, 0.01),
+        "wte": adamw(rates.embedding_lr * c, 0.8, 0.995, 0.001),
+        "value": adamw(rates.embedding_lr * c / 2, 0.8, 0.995, 0.01),
+        "resid": adamw(rates.scalar_lr / 100, 0.8, 0.95, 0.05),
+        "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
+        "smear": adamw(0.2, 0.8, 0.95, 0.0),
+    }
+    return optax.partition(groups, _map_specs(lambda spec: spec.group, config))
+
+
+# ======================================================================================================================
+# 4. Train step
+# ======================================================================================================================
+
+
+class State(NamedTuple):
+    params: Params  # the float32 master weights, sharded over the devices
+    moments: optax.OptState
+
+
+def loss_and_gradients(
+    config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch
+) -> tuple[Array, Params]:
+    """A batch's loss for each target, and its gradients. Each device takes its rows `microbatch` at a time."""
+    targets = jnp.maximum((batch.targets >= 0).sum(), 1)
+    batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / targets)
+
+    def accumulate(weights: Params, rows: Batch) -> tuple[Array, Params]:
+        def add(totals: tuple[Array, Params], rows: Batch) -> tuple[tuple[Array, Params], None]:
+            found = _value_and_grad(config, lambda weights: _loss(config, devices, weights, rows), weights)
+            return jax.tree.map(jnp.add, totals, found), None
+
+        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
+        microbatches = jax.tree.map(lambda array: array.reshape(-1, microbatch, array.shape[1]), rows)
+        return lax.scan(add, zeros, microbatches)[0]
+
+    return _sum_over_devices(devices, accumulate, params, batch)
+
+
+def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: Layout) -> jax.stages.Compiled:
+    """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given."""
+
+    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array]:
+        loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch)
+        with jax.named_scope("optimizer"):
+            optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
+            updates, moments = optimizer.update(gradients, state.moments, state.params)
+        # A batch with nothing to teach moves no weight. Muon would blow its old momentum up to a full step.
+        multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
+        params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
+        return State(params, moments), loss
+
+    return _compile_step(train_step, config, devices, layout)
+
+
+# ======================================================================================================================
+# 5. Sampling
+# ======================================================================================================================
+
+
+class Sampling(NamedTuple):
+    max_tokens: int = 256  # the calculator's tokens count too
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int | tuple[int, ...] = 0
+
+
+class Reply(NamedTuple):
+    tokens: list[int]  # with the end token, if the model wrote one
+    sampled: list[bool]  # False where the calculator's result was forced in
+
+
+def _sample(scores: Array, settings: Array, noise: Array) -> Array:
+    """A token for each row of logits (B, V), given its temperature, top-k and top-p (B, 3) and uniform noise (B,).
+
+    The settings are arrays, so that changing them compiles nothing.
+    """
+    temperature, top_k, top_p = settings.T[:, :, None]
+
+    def draw_token() -> Array:
+        gaps = scores.max(axis=-1, keepdims=True) - scores
+        softmax = jnp.exp(-gaps / jnp.maximum(temperature, 1e-6))  # not yet divided by its sum
+        softmax = _keep_best(softmax, gaps, top_k > 0, jnp.ones(()), top_k)
+        softmax = _keep_best(softmax, gaps, top_p < 1, softmax, top_p * softmax.sum(axis=-1, keepdims=True))
+        cumulative = jnp.where(softmax > 0, jnp.cumsum(softmax, axis=-1), -1)
+        return jnp.argmax(cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True), axis=-1)
+
+    return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
+
+
+class _Burst(NamedTuple):
+    """The next N steps of decoding, which a device takes without waiting for the host."""
+
+    token: Array  # (B,), each row's latest
+    position: Array  # (B,), of that token
+    allowed: Array  # (B,), how many more tokens the row may take
+    forced: Array  # (B, N), the calculator's tokens, and -1 where the model chooses
+    noise: Array  # (B, N)
+    settings: Array  # (B, 3), for `_sample`
+
+
+def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache, burst: _Burst) -> tuple[Cache, Array]:
+    """The new tokens (B, N), with -1 past each row's last. A row pauses after an end token or a calculator call."""
+    special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))
+    pauses = jnp.array([*special.ends, special.python_end])
+
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, running, token, cache, written = carry
+        weights = _for_decoding(devices, params, len(token))
+        # A paused row writes junk into the cache past its end, which is overwritten before anything reads it.
+        hidden, cache = forward(config, devices, weights, token[:, None], (cache, burst.position + index))
+        scores = logits(config, weights["lm_head"], hidden)[:, 0]
+        drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, burst.settings, burst.noise[:, index])
+        token = jnp.where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
+        written = written.at[:, index].set(jnp.where(running, token, -1))
+        return index + 1, running & (index + 1 < burst.allowed) & ~jnp.isin(token, pauses), token, cache, written
+
+    start = 0, burst.allowed > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
+    return lax.while_loop(lambda carry: (carry[0] < burst.forced.shape[1]) & carry[1].any(), step, start)[3:]
+
+
+def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
+    """The tokens to force after a reply that ends in <|python_end|>."""
+    special = tokenizer.special
+    opening = next((at for at in range(len(reply) - 2, -1, -1) if reply[at] >= special.bos), None)
+    if opening is None or reply[opening] != special.python_start:
+        return []
+    result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
+    return [] if result is None else [special.output_start, *tokenizer.encode(result), special.output_end]
+
+
+# That is the recipe. `generate`, in section 8, feeds prompts through it in batches.
+
+
+# ======================================================================================================================
+# 6. Devices
+# ======================================================================================================================
+
 _T = TypeVar("_T")
 _U = TypeVar("_U")
-
-# ======================================================================================================================
-# 1. Command line
-# ======================================================================================================================
-
-
-class UserError(Exception):
-    """Something the user can put right. Its message names the cause and the cure."""
-
-
-def is_first_host() -> bool:
-    # Asking for the process index starts a backend, which tok.py must not do.
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
-
-
-def log(message: str) -> None:
-    """Print a notice, once however many hosts there are. Standard output is kept for results."""
-    if is_first_host():
-        tqdm.write(message, file=sys.stderr)
-
-
-def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
-    """A progress bar that shows only on a terminal."""
-    return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-@functools.cache
-def code_fingerprint() -> str:
-    """Of this file and the running script, as they were when first asked for."""
-    script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
-    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
-
-
-def run_script(main: Callable[[], None]) -> None:
-    """Run a stage, turning the failures that are not bugs into one line and an exit status."""
-    code_fingerprint()  # now, since the files may be edited during the run
-    status = 1
-    try:
-        return main()
-    except KeyboardInterrupt:
-        message, status = "interrupted", 130
-    except (UserError, OSError) as error:
-        message = f"error: {error}"
-    except Exception as error:
-        message = traceback.format_exc()
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            cause = str(error).partition(os.linesep)[0][:300]
-            flag = "--attention-tile" if "vmem" in cause.lower() else "--device-batch-size"  # a TPU's vector memory
-            message = f"error: out of memory; lower {flag}\n{cause}"
-    print(message, file=sys.stderr, flush=True)
-    if jax.distributed.is_initialized():
-        os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
-    sys.exit(status)
-
-
-class Parser(argparse.ArgumentParser):
-    """An argument parser whose errors take one line, and whose help shows the defaults."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-
-    def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
-        shown = "" if default in (None, []) else " (default: %(default)s)"
-        self.add_argument(name, type=kind, default=default, help=help + shown, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message} (see {self.prog} --help)")
-
-
-def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
-    """The type of a flag that takes a finite number, no lower than `least`."""
-
-    def parse(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if least <= (value := kind(text)) < math.inf:
-                return value
-        raise argparse.ArgumentTypeError(f"expected {'an integer' if kind is int else 'a number'} >= {least}: {text!r}")
-
-    return parse
-
-
-def add_device_flags(parser: Parser, *, hosts: bool = True) -> None:
-    parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
-    if not hosts:
-        return
-    env = os.environ.get
-    parser.flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
-    parser.flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
-    parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
-
-
-def training_parser(description: str | None, *, eval_every: int) -> Parser:
-    """The flags of every stage that trains."""
-    parser = Parser(description)
-    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", metavar="DIR")
-    parser.flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
-    parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
-    parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
-    tiles = [64, 128, 256, 512, 1024]
-    about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
-    parser.flag("--attention-tile", int, None, about, choices=tiles)
-    for group in ("embedding", "unembedding", "matrix", "scalar"):
-        parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
-    parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
-    parser.flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
-    parser.flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
-    parser.flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
-    parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
-    add_device_flags(parser)
-    return parser
-
-
-# ======================================================================================================================
-# 2. Devices
-# ======================================================================================================================
-
 _AXIS = "data"  # the mesh's one axis: it splits the rows of a batch, the master weights and the optimizer's state
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in the device's kind counts.
+_PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
+_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 
 
 @dataclass(frozen=True)
@@ -213,6 +662,18 @@ class Devices:
     @property
     def on_cpu(self) -> bool:
         return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all the devices together, or None for a kind that is not in the table."""
+        return next((peak * 1e12 * self.count for name, peak in _PEAK_TFLOPS.items() if name in self.kind), None)
+
+    def tile_for(self, length: int) -> int:
+        """How many queries the attention kernel takes together."""
+        if self.attention == "splash":
+            # Tiles of 128 leave the matrix unit idle, and those of 1,024 are mostly masked in a window of 512.
+            return math.gcd(round_up(length, 128), round_up(self.tile or 512, 128))
+        return self.tile or max(64, round_up(length // 8, 64))  # every block adds to the compile time
 
     def sharding(self, *spec: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, P(*spec))
@@ -290,7 +751,7 @@ def to_host(array: Array) -> np.ndarray:
     return np.array(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
-def _on_any_host(*flags: bool) -> list[bool]:
+def on_any_host(*flags: bool) -> list[bool]:
     """Whether each flag is set somewhere. It returns only when every host has called it."""
     if jax.process_count() == 1:
         return list(flags)
@@ -337,10 +798,582 @@ def parallel_map(function: Callable[[_T], _U], items: Iterable[_T]) -> Iterator[
         yield from (future.result() for future in waiting)
 
 
+def _is_spec(node: Any) -> bool:
+    return isinstance(node, Spec)
+
+
+def _map_specs(function: Callable[[Spec], Any], config: Config) -> Params:
+    return jax.tree.map(function, param_specs(config), is_leaf=_is_spec)
+
+
+def _weight_sharding(devices: Devices, shape: tuple[int, ...]) -> NamedSharding:
+    """Each matrix is split by rows. One that is tiny, or whose rows do not divide, is whole on every device."""
+    if len(shape) < 2 or min(shape[-2:]) < 16 or shape[-2] % devices.count:
+        return devices.sharding()
+    return devices.sharding(*[None] * (len(shape) - 2), _AXIS, None)
+
+
+def _param_shapes(config: Config, devices: Devices) -> Params:
+    return _map_specs(
+        lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=_weight_sharding(devices, spec.shape)),
+        config,
+    )
+
+
+def _state_shapes(config: Config, devices: Devices) -> State:
+    params = _param_shapes(config, devices)
+    with jax.set_mesh(devices.mesh):  # without it, JAX 0.12 forgets that the moments are split as the weights are
+        moments = jax.eval_shape(_make_optimizer(config, Rates(), Schedule(1.0), devices.dtype).init, params)
+
+    def describe(like: Any) -> jax.ShapeDtypeStruct:
+        spec = like.sharding.spec if like.ndim else ()  # Adam's step counts have no sharding
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
+
+    return State(params, jax.tree.map(describe, moments))
+
+
+def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None = None, seed: int = 0) -> State:
+    """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
+    shapes = _state_shapes(config, devices)
+    params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, seed, devices)
+    zeros = {
+        name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
+    }
+    moments = checkpoint.moments if checkpoint and checkpoint.moments else zeros
+    if moments.keys() != zeros.keys():
+        log("note: the checkpoint's moments are those of another optimizer, so this one starts without them")
+        moments = zeros
+    return State(params, _place(moments, shapes.moments))
+
+
+def _working_copy(devices: Devices, params: Params) -> Params:
+    """All the weights on every device. Matrices are cast first, which halves the traffic."""
+    return jax.tree.map(
+        lambda w: jax.reshard(w.astype(devices.dtype) if w.ndim >= 2 else w, devices.sharding()), params
+    )
+
+
+def make_model(config: Config, tokenizer: Tokenizer, devices: Devices, params: Params) -> Model:
+    """A model to run, from the weights of a `State`."""
+    return Model(config, tokenizer, devices, jax.jit(_working_copy, static_argnums=0)(devices, params))
+
+
+class Layout(NamedTuple):
+    """The shape of a step's batch."""
+
+    rows: int  # over all devices
+    length: int
+    at_once: int  # the microbatch
+
+    @property
+    def microbatch(self) -> int:
+        """The rows that one device takes together."""
+        return self.at_once
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.length
+
+
+def rows_at_once(devices: Devices, length: int) -> int:
+    """The default microbatch: what stays in a CPU's cache, or leaves room on a 32 GB chip at depth 24."""
+    return max(1, (1024 if devices.on_cpu else 8192) // length)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return next(size for size in range(max(1, min(number, limit)), 0, -1) if number % size == 0)
+
+
+def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, flag: str) -> Layout:
+    """Spread `rows` over the devices, in microbatches of `at_once`. `flag` is what set the rows, for errors."""
+    if rows % (devices.count * (at_once or 1)):
+        each = f" x --device-batch-size {at_once}" if at_once else ""
+        raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
+    return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
+
+
+def _sum_over_devices(
+    devices: Devices, local: Callable[[Params, Batch], tuple[Array, Params]], params: Params, batch: Batch
+) -> tuple[Array, Params]:
+    """Run `local` on each device's rows, with a working copy of `params`, and sum its loss and gradients.
+
+    So weights cross between devices once before the microbatches, and gradients once after them.
+    """
+    specs = jax.tree.map(lambda weight: _weight_sharding(devices, weight.shape).spec, params)
+
+    def total(gradient: Array, spec: P) -> Array:
+        if _AXIS not in spec:
+            return lax.psum(gradient, _AXIS)
+        return lax.psum_scatter(gradient, _AXIS, scatter_dimension=gradient.ndim - 2, tiled=True)
+
+    # With check_vma on, JAX would sum each microbatch's gradients over the devices by itself.
+    @jax.shard_map(mesh=devices.mesh, in_specs=(P(), P(_AXIS)), out_specs=(P(), specs), check_vma=False)
+    def on_each_device(weights: Params, rows: Batch) -> tuple[Array, Params]:
+        loss, gradients = local(weights, rows)
+        return lax.psum(loss, _AXIS), jax.tree.map(total, gradients, specs)
+
+    return on_each_device(_working_copy(devices, params), batch)
+
+
+def _map_matrices(function: Callable[[Array], Array], tree: Any) -> Any:
+    """Apply a function of a stack (N, rows, columns) to every matrix in a pytree.
+
+    Matrices of one shape are stacked and dealt out whole, so that each is worked on by one device.
+    """
+    arrays, structure = jax.tree.flatten(tree)
+    results: dict[int, Array] = {}
+    for shape in dict.fromkeys(array.shape for array in arrays):
+        members = [index for index, array in enumerate(arrays) if array.shape == shape]
+        stacked = jnp.stack([arrays[index] for index in members])
+        stack = stacked.reshape(-1, *shape[-2:])
+        home, count = jax.typeof(stack).sharding, len(stack)
+        if home.mesh.empty:  # plain arrays, as when Muon is used elsewhere
+            stack = function(stack)
+        else:
+            stack = jnp.pad(stack, ((0, -count % home.mesh.size), (0, 0), (0, 0)))
+            dealt = jax.reshard(stack, home.update(spec=P(home.mesh.axis_names)))
+            stack = jax.reshard(function(dealt), home)[:count]
+        results.update(zip(members, jnp.unstack(stack.reshape(stacked.shape)), strict=True))
+    return jax.tree.unflatten(structure, [results[index] for index in range(len(arrays))])
+
+
+def _compile_step(step: Callable[..., Any], config: Config, devices: Devices, layout: Layout) -> jax.stages.Compiled:
+    """Compile for these shapes and shardings. The new state is written over the old one."""
+    state = _state_shapes(config, devices)
+    kinds = (jnp.int32, jnp.int32, jnp.float32)
+    arrays: list[Any] = [jax.ShapeDtypeStruct(layout.shape, kind, sharding=devices.sharding(_AXIS)) for kind in kinds]
+    outputs = jax.tree.map(lambda like: like.sharding, state), devices.sharding()
+    with jax.set_mesh(devices.mesh):
+        program = jax.jit(step, donate_argnums=0, out_shardings=outputs)
+        compiled = program.lower(state, Batch(*arrays), Schedule(1.0)).compile()
+    if compiled.input_shardings[0][2].weight_decay is None:  # JAX drops an argument that nothing reads
+        log("warning: the optimizer does not read schedule.weight_decay, so --weight-decay does nothing")
+    return compiled
+
+
 # ======================================================================================================================
-# 3. Tokenizer
+# 7. Kernels
 # ======================================================================================================================
 
+# Each function here computes what plain code would, for any model. It only does so in the way that a device likes.
+
+
+def _locate(tokens: Array, past: tuple[Cache, Array] | None) -> _Inputs:
+    """Place `tokens` at the start of their rows, or after what a cache holds. They are written into that cache."""
+    positions = jnp.arange(tokens.shape[1])[None]
+    if not past:
+        return _Inputs(tokens, jnp.pad(tokens[:, :-1], ((0, 0), (1, 0))), positions, None)
+    cache, start = past
+    rows, positions = jnp.arange(len(tokens))[:, None], positions + start[:, None]
+    history = cache.tokens.at[rows, positions].set(tokens, mode="drop")
+    previous = jnp.where(positions > 0, history[rows, positions - 1], 0)
+    return _Inputs(tokens, previous, positions, cache._replace(tokens=history))
+
+
+def _new_cache(inputs: _Inputs, kvs: list[tuple[Array, Array]]) -> Cache:
+    return Cache((inputs.cache or inputs).tokens, [k for k, _ in kvs], [v for _, v in kvs])
+
+
+def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Params:
+    """`params`, with tables that give these rows whatever they are asked for."""
+    if not embeddings:
+        return params
+    tables = params.get("tables", {})
+
+    @dataclass
+    class Given:
+        rows: Array
+        table: Array | None
+
+        def __getitem__(self, ids: Array) -> Array:
+            extra = ids.shape[1] - self.rows.shape[1]  # `_embed` also asks for the token before the first
+            first = 0 * self.rows[:, :extra] if self.table is None else self.table[ids[:, :extra]]
+            return jnp.concatenate([first, self.rows], axis=1)
+
+    return params | {"tables": tables | {name: Given(rows, tables.get(name)) for name, rows in embeddings.items()}}
+
+
+def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array:
+    """`_linear`, from (B, T, D) to (B, heads, T, C)."""
+    if (
+        devices.attention == "splash"
+    ):  # a TPU then writes the heads where Splash reads them; a CPU would copy the weight
+        return jnp.einsum("btd,hcd->bhtc", x.astype(weight.dtype), weight.reshape(-1, head_dim, x.shape[-1]))
+    return _linear(x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
+
+
+def _from_heads(devices: Devices, y: Array, weight: Array) -> Array:
+    """`_linear`, from (B, H, T, C) to (B, T, D)."""
+    B, H, T, C = y.shape
+    if devices.attention == "splash":
+        return jnp.einsum("bhtc,dhc->btd", y.astype(weight.dtype), weight.reshape(-1, H, C))
+    return _linear(y.swapaxes(1, 2).reshape(B, T, H * C), weight)
+
+
+def _swap_halves(x: Array) -> Array:
+    """Of the last axis. Two shifts fuse with their neighbours on a TPU, where a split or a roll goes through memory."""
+    half, others = x.shape[-1] // 2, [(0, 0, 0)] * (x.ndim - 1)
+    return lax.pad(x, x.dtype.type(0), [*others, (half, -half, 0)]) + lax.pad(
+        x, x.dtype.type(0), [*others, (-half, half, 0)]
+    )
+
+
+def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a cheap function: the backward pass works from its input, where JAX would store masks and the like."""
+    return jax.checkpoint(function, prevent_cse=False)
+
+
+def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
+    """q is (B, H, T, C), k and v are (B, K, S, C), and `distance` (B or 1, T, S) is how far back each key lies."""
+    B, H, T, C = q.shape
+    K, S = k.shape[1:3]
+    scores = jnp.einsum("bktc,bksc->bkts", q.reshape(B, K, -1, C), k, preferred_element_type=jnp.float32)
+    visible = (distance >= 0) & (distance <= window)
+    scores = jnp.where(visible[:, None, None], scores.reshape(B, K, H // K, T, S), -jnp.inf).reshape(B, K, -1, S)
+    # The softmax's sum divides the result, which is smaller than the scores.
+    softmax = jnp.exp(scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    mixed = jnp.einsum("bkts,bksc->bktc", softmax.astype(v.dtype), v, preferred_element_type=jnp.float32)
+    return (mixed / softmax.sum(axis=-1, keepdims=True)).astype(v.dtype).reshape(B, H, T, -1)
+
+
+def _blocked_attention(q: Array, k: Array, v: Array, window: int, size: int) -> Array:
+    """Plain attention on `size` queries at a time, each against only the keys that they can see."""
+    T = q.shape[2]
+    blocks = []
+    for first in range(0, T, size):
+        last, oldest = min(first + size, T), max(0, first - window)
+        distance = jnp.arange(first, last)[None, :, None] - jnp.arange(oldest, last)
+        blocks.append(
+            _plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], distance, window)
+        )
+    return jnp.concatenate(blocks, axis=2)
+
+
+def _splash_attention(q: Array, k: Array, v: Array, window: int, tile: int, interpret: bool) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and only TPUs need it
+
+    T, padded = q.shape[2], round_up(q.shape[2], 128)
+    # With positions innermost, the projections feed the kernel without a transpose. The fused backward pass is left
+    # off: it writes a copy of the query gradient for each tile of keys, and they must then be summed.
+    layouts = dict.fromkeys(("q_layout", "k_layout", "v_layout"), splash.QKVLayout.SEQ_MINOR)
+    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile, use_fused_bwd_kernel=False, **layouts)
+    mask = splash.MultiHeadMask([splash.LocalMask((padded, padded), (window, 0), 0)] * q.shape[1])
+    kernel = splash.make_splash_mha_single_device(mask, block_sizes=tiles, interpret=interpret)
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padded - T), (0, 0))) for x in (q, k, v))
+    return jax.vmap(kernel)(q, k, v)[:, :, :T]
+
+
+def attend(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array:
+    """softmax(q k^T) v on (B, heads, T, C), where a position sees itself and the `window` before it."""
+    tile = devices.tile_for(q.shape[2])
+    if devices.attention == "splash":
+        return _splash_attention(q, k, v, window, tile, interpret=devices.on_cpu)
+    if devices.attention == "cudnn":
+        local = (window, 0) if window < q.shape[2] - 1 else None
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        # Without is_causal, cuDNN's window lets a position see the future (jax-ml/jax#39576).
+        y = jax.nn.dot_product_attention(
+            q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn"
+        )
+        return y.swapaxes(1, 2)
+    return _blocked_attention(q, k, v, window, tile)
+
+
+def _attend_in_layer(
+    devices: Devices, inputs: _Inputs, index: int, q: Array, k: Array, v: Array, window: int, dtype: Any
+) -> tuple[Array, tuple[Array, Array]]:
+    """softmax(q k^T / sqrt(C)) v, over layer `index` of the cache too if there is one; and all the keys and values."""
+    q, k, v = (x.astype(dtype) for x in (q / math.sqrt(q.shape[-1]), k, v))
+    if not inputs.cache:
+        return attend(devices, q, k, v, window), (k, v)
+    slots = jnp.arange(len(k))[:, None, None], jnp.arange(k.shape[1])[:, None], inputs.positions[:, None]
+    k = inputs.cache.keys[index].at[slots].set(k, mode="drop")
+    v = inputs.cache.values[index].at[slots].set(v, mode="drop")
+    distance = inputs.positions[:, :, None] - jnp.arange(k.shape[2])
+    return _plain_attention(q, k, v, distance, window), (k, v)
+
+
+@dataclass
+class _Table:
+    """A table whose gradient goes to `zeros`, which is float32. The compiler never makes that array."""
+
+    values: Array
+    zeros: Array
+
+    def __getitem__(self, ids: Any) -> Array:
+        return self.values[ids] + self.zeros[ids].astype(self.values.dtype)
+
+    def __jax_array__(self) -> Array:  # any use but indexing is right too, though slower
+        return self.values + self.zeros
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__jax_array__(), name)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+def _value_and_grad(config: Config, loss: Callable[[Params], Array], weights: Params) -> tuple[Array, Params]:
+    """`jax.value_and_grad`, but a table's is summed in float32: in bfloat16 it stalls after 256 uses of a row."""
+    is_table = _map_specs(lambda spec: spec.group in ("wte", "value"), config)
+    is_table["tables"] = jax.tree.map(lambda _: True, is_table["tables"])
+
+    def with_tables(variables: Params) -> Array:
+        return loss(jax.tree.map(lambda table, w, x: _Table(w, x) if table else x, is_table, weights, variables))
+
+    variables = jax.tree.map(lambda table, w: jnp.zeros(w.shape, jnp.float32) if table else w, is_table, weights)
+    return jax.value_and_grad(with_tables)(variables)
+
+
+def _in_chunks(devices: Devices, *arrays: Array) -> list[Array]:
+    """Regroup (B, T, ...) as (chunks, positions, ...)."""
+    positions = arrays[0].shape[0] * arrays[0].shape[1]
+    # A CPU wants a chunk's logits in its cache. A TPU wants few chunks, as each adds to the head's whole gradient.
+    size = _largest_divisor(positions, 256 if devices.on_cpu else 8192)
+    return [array.reshape(-1, size, *array.shape[2:]) for array in arrays]
+
+
+def _sum_in_chunks(
+    devices: Devices, losses: Callable[[Array, Array, Array], Array], lm_head: Array, hidden: Array, batch: Batch
+) -> Array:
+    """`(losses(lm_head, hidden, batch.targets) * batch.weights).sum()`, a chunk of positions at a time.
+
+    JAX takes each chunk's gradient while its logits exist, so they are neither stored nor computed twice.
+    """
+
+    def chunk_loss(lm_head: Array, hidden: Array, targets: Array, weights: Array) -> Array:
+        return (losses(lm_head, hidden, targets) * weights).sum()
+
+    def with_gradients(lm_head: Array, hidden: Array, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
+        def add(totals: tuple[Array, Array], chunk: list[Array]) -> tuple[tuple[Array, Array], Array]:
+            loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(lm_head, *chunk)
+            return (totals[0] + loss, totals[1] + d_head), d_hidden
+
+        zeros = jnp.zeros(()), jnp.zeros(lm_head.shape, jnp.float32)
+        (loss, d_head), d_hidden = lax.scan(add, zeros, _in_chunks(devices, hidden, batch.targets, batch.weights))
+        return loss, (d_head.astype(lm_head.dtype), d_hidden.reshape(hidden.shape))
+
+    total = jax.custom_vjp(lambda *arguments: with_gradients(*arguments)[0])
+    total.defvjp(with_gradients, lambda gradients, scale: (*((scale * d).astype(d.dtype) for d in gradients), None))
+    return total(jnp.asarray(lm_head), hidden, batch)
+
+
+def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
+    """Zero all but the fewest best tokens whose `amounts` add up to `enough`, in the rows where that is `wanted`.
+
+    `gaps` is how far each logit lies below the best. Bisecting on them is far faster than a sort, and it is exact
+    for any range of logits, because floats that are not negative have the same order as their bits.
+    """
+    bits = lax.bitcast_convert_type(gaps, jnp.int32)
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        is_enough = jnp.where(bits <= middle, amounts, 0).sum(axis=-1, keepdims=True) >= enough
+        return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)
+
+    def filtered() -> Array:
+        widest = bits.max(axis=-1, keepdims=True)
+        _, cut = lax.fori_loop(0, 31, halve, (jnp.zeros_like(widest), widest))
+        return jnp.where((bits <= cut) | ~wanted, softmax, 0)
+
+    return lax.cond(wanted.any(), filtered, lambda: softmax)
+
+
+def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
+    """A CPU finds the best few tokens much faster than it bisects, so with a small top-k only those go on."""
+    temperature, top_k, _ = settings.T
+
+    def among_best() -> Array:
+        best, tokens = lax.top_k(scores, 64)
+        best = jnp.where(jnp.arange(64) < top_k[:, None], best, -jnp.inf)
+        return tokens[jnp.arange(len(tokens)), _sample(best, settings.at[:, 1].set(0), noise)]
+
+    is_small = (temperature > 0) & (top_k > 0) & (top_k <= 64)
+    return lax.cond(is_small.all(), among_best, lambda: _sample(scores, settings, noise))
+
+
+def _is_cpu_batch(devices: Devices, rows_on_each: int) -> bool:
+    """Whether decoding takes the measures that pay only for several rows on a CPU."""
+    return devices.on_cpu and rows_on_each > 1
+
+
+def _for_decoding(devices: Devices, params: Params, rows_on_each: int) -> Params:
+    """A CPU multiplies a few rows much faster by a matrix that is stored (in, out), so this transposes them there.
+
+    `stream` calls it to store them so. The decoding step calls it again, which moves no data and undoes it.
+    """
+    if not _is_cpu_batch(devices, rows_on_each):
+        return params
+    return params | jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
+
+
+# ======================================================================================================================
+# 8. Batched inference
+# ======================================================================================================================
+
+
+@row_program
+def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch) -> tuple[Array, Array]:
+    hidden, _ = forward(config, devices, params, batch.inputs)
+    chunks = _in_chunks(devices, hidden, batch.targets)
+    losses = lax.map(lambda chunk: cross_entropy(logits(config, params["lm_head"], chunk[0]), chunk[1]), chunks)
+    return losses.reshape(batch.targets.shape), batch.targets
+
+
+def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
+    """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count."""
+    # The last entry is the size of target -1.
+    sizes = np.array([*map(len, model.tokenizer.pieces), *[0] * (len(Special._fields) + 1)])
+    count = layout.microbatch * model.devices.count
+    nats = total_bytes = 0.0
+    for first in progress(range(0, len(rows), count), desc="validating", leave=False):
+        batch = make_batch(model.devices, rows[first : first + count], (count, layout.length))
+        losses, targets = map(to_host, _row_losses(model.config, model.devices, model.params, batch))
+        nats += losses[sizes[targets] > 0].sum(dtype=np.float64)
+        total_bytes += sizes[targets].sum()
+    return float(nats / (math.log(2) * max(total_bytes, 1)))
+
+
+def score(model: Model, text: str) -> np.ndarray:
+    """The loss, in nats, of each token of a text, given BOS and the tokens before it."""
+    tokens = np.array([model.tokenizer.special.bos, *model.tokenizer.encode(text)])
+    batch = make_batch(model.devices, [[Example(tokens)]], (model.devices.count, bucket(len(tokens) - 1)))
+    return to_host(_row_losses(model.config, model.devices, model.params, batch)[0])[0, : len(tokens) - 1]
+
+
+@row_program
+def prefill(config: Config, devices: Devices, params: Params, tokens: Array) -> Cache:
+    """The cache of right-padded `tokens` (B, T)."""
+    return forward(config, devices, params, tokens)[1]
+
+
+@row_program
+def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies: int = 1, capacity: int = 0) -> Cache:
+    """Repeat each row of a cache, and make room for `capacity` positions."""
+
+    def widen(array: Array) -> Array:
+        room = [(0, 0)] * array.ndim
+        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1])
+        return jnp.pad(jnp.repeat(array, copies, axis=0), room)
+
+    return jax.tree.map(widen, cache)
+
+
+_decode = row_program(_decode_burst, donate=[3])
+
+
+def stream(
+    model: Model, prompts: dict[int, list[int]], sampling: Sampling, samples: int = 1, burst: int = 4
+) -> Iterator[list[Reply]]:
+    """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
+
+    A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
+    All hosts call this together, and all get every reply.
+    """
+    config, tokenizer, devices, params = model
+    special, limit = tokenizer.special, sampling.max_tokens
+    padded_rows = devices.count << (math.ceil(len(prompts) / devices.count) - 1).bit_length()
+    longest = max(map(len, prompts.values()))
+    tokens = np.zeros((padded_rows, bucket(longest)), np.int32)
+    for row, prompt in enumerate(prompts.values()):
+        tokens[row, : len(prompt)] = prompt
+    cache = prefill(config, devices, params, *split_rows(devices, tokens))
+    B, capacity = padded_rows * samples, bucket(longest + limit)
+    if _is_cpu_batch(devices, B // devices.count):
+        # A step reads the whole cache, so it starts small and grows. Each size is another program to compile.
+        capacity = bucket(longest + min(limit, 32))
+    params = _for_decoding(devices, params, B // devices.count)
+    cache = _widen(config, devices, {}, cache, copies=samples, capacity=capacity)
+
+    chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
+    (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
+    starts = [prompt for prompt in prompts.values() for _ in range(samples)]
+    seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
+    randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
+    replies = [Reply([], []) for _ in starts]
+    forced: list[list[int]] = [[] for _ in starts]
+    running = list(range(len(starts)))
+    while running:
+        plan, noise = np.zeros((B, 3 + burst), np.int32), np.zeros((B, burst), np.float32)
+        for row in running:
+            done = len(replies[row].tokens)
+            last = (replies[row].tokens or starts[row])[-1]
+            plan[row] = [last, len(starts[row]) + done - 1, limit - done, *(forced[row] + [-1] * burst)[:burst]]
+            noise[row] = randoms[row][done : done + burst]
+        if (needed := int((plan[:, 1] + np.minimum(plan[:, 2], burst)).max())) > cache.tokens.shape[1]:
+            cache = _widen(config, devices, {}, cache, capacity=bucket(needed))
+        steps = _Burst(*split_rows(devices, *plan[:, :3].T, plan[:, 3:], noise), settings)  # type: ignore[call-arg]
+        cache, written = _decode(config, devices, params, cache, steps)
+        for row, new in zip(running, to_host(written)[running].tolist(), strict=True):
+            new = [token for token in new if token >= 0]
+            replies[row].tokens.extend(new)
+            replies[row].sampled.extend(at >= len(forced[row]) for at in range(len(new)))
+            is_call = new[-1] == special.python_end
+            forced[row] = _tool_output(tokenizer, replies[row].tokens) if is_call else forced[row][len(new) :]
+        running = [
+            row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in special.ends
+        ]
+        yield replies
+
+
+def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
+    """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
+    config, devices = model.config, model.devices
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
+    token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
+    batches: list[list[int]] = []
+    while left := order[sum(map(len, batches)) :]:
+        prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
+        most, room = (64 // samples, 2**29) if devices.on_cpu else (64, 5 * 2**30)
+        fitting = max(1, min(most, room // prompt_bytes))
+        batches.append(left[: devices.count << (fitting.bit_length() - 1)])
+
+    results: dict[int, list[Reply]] = {}
+    give_up = threading.Event()
+
+    def finish(batch: list[int]) -> int:
+        for replies in stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16):
+            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
+            if give_up.is_set():
+                break
+        return len(batch)
+
+    # Most of a step on a CPU uses one core, so two batches run at a time.
+    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar, ThreadPoolExecutor(2) as pool:
+        try:
+            for count in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
+                bar.update(count)
+        finally:
+            give_up.set()  # or Ctrl-C would wait for whole batches
+    return [results[index] for index in range(len(prompts))]
+
+
+def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
+    """The chance that at least one of k samples is right, for k = 1, 2, 4..., by the estimator of arXiv 2107.03374."""
+    n = len(verdicts[0])
+    sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
+    missed = {k: sum(math.comb(n - sum(group), k) for group in verdicts) / math.comb(n, k) for k in sizes}
+    return {f"pass@{k}": 1 - missed[k] / len(verdicts) for k in sizes}
+
+
+def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:
+    """Greedy replies to the openings of a few conversations, for a person to read."""
+    openings = [next(turn for turn in row.messages if turn["role"] == "user") for row in conversations]
+    openings = [turn for turn in openings if len(turn["content"]) < 400]
+    openings = openings[:: max(1, len(openings) // count)][:count]
+    replies = generate(model, [model.tokenizer.prompt([turn]) for turn in openings], Sampling(48, temperature=0))
+    return [
+        f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}"
+        for turn, (reply,) in zip(openings, replies, strict=True)
+    ]
+
+
+# ======================================================================================================================
+# 9. Tokenizer
+# ======================================================================================================================
+
+Message = dict[str, Any]  # {"role": ..., "content": a string, or a list of {"type": ..., "text": ...}}
 SPLIT_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
@@ -454,8 +1487,9 @@ class Tokenizer:
         return self.decode(kept)
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
+def load_tokenizer(path: Path | str) -> Tokenizer:
     """Read a .tiktoken file."""
+    path = Path(path)
     try:
         lines = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
         ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
@@ -508,7 +1542,768 @@ def calculate(expression: str) -> str | None:
 
 
 # ======================================================================================================================
-# 4. Files
+# 10. Rows
+# ======================================================================================================================
+
+Row = list[Example]  # laid end to end, in one row of a batch
+TOKENS_FORMAT = 1
+
+
+def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
+    """Rows of up to T + 1 tokens, padded to `shape`. A host reads only the rows that its own devices take."""
+
+    @functools.cache
+    def fill(first: int, last: int) -> tuple[np.ndarray, ...]:
+        size = (last - first, shape[1] + 1)
+        tokens, trained, weights = np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, np.float32)
+        for index, row in enumerate(rows[first:last]):
+            end = 0
+            for example in row:
+                at = index, slice(end, end := end + len(example.tokens))
+                tokens[at], trained[at], weights[at] = example
+        return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
+
+    def span(index: Any) -> tuple[int, int]:
+        return index[0].indices(shape[0])[:2]
+
+    def place(field: int) -> Array:
+        return jax.make_array_from_callback(shape, devices.sharding(_AXIS), lambda index: fill(*span(index))[field])
+
+    return Batch(*map(place, range(3)))
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def draw(size: int, count: int, step: int, seed: int) -> list[int]:
+    """Which `count` of `size` items a step takes. Each epoch goes through all of them, in an order of its own."""
+    positions = range(step * count, (step + 1) * count)
+    return [int(_permutation(size, seed, position // size)[position % size]) for position in positions]
+
+
+def best_fit(examples: Iterable[Example], capacity: int, *, crop: bool, refill: int | None = None) -> Iterator[Row]:
+    """Fill each row with the longest example in a buffer that fits, again and again. Only lengths are read.
+
+    When none fits, `crop` fills the rest with the start of the shortest and drops its tail. The buffer takes `refill`
+    more examples while it holds under 1,000: by default nanochat's 128 when cropping, and otherwise 1.
+    """
+    incoming, refill = iter(examples), refill or (128 if crop else 1)
+    buffer: list[Example] = []  # sorted by length, and the oldest first among equals
+    lengths: list[int] = []
+    row: Row = []
+    room = capacity
+    while True:
+        for example in itertools.islice(incoming, round_up(max(0, 1000 - len(buffer)), refill)):
+            at = bisect.bisect_right(lengths, len(example.tokens))
+            buffer.insert(at, example)
+            lengths.insert(at, len(example.tokens))
+        fitting = bisect.bisect_right(lengths, room)
+        if fitting:
+            at = bisect.bisect_left(lengths, lengths[fitting - 1])
+            row.append(buffer.pop(at))
+            room -= lengths.pop(at)
+        elif crop and room and buffer:
+            row.append(Example(buffer.pop(0).tokens[:room]))
+            del lengths[0]
+            room = 0
+        elif row:
+            yield row
+            row, room = [], capacity
+        else:
+            return
+
+
+def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, context: int, name: str) -> list[Example]:
+    """Tokenize conversations, cut them to the context, and drop those left with nothing to train on."""
+    distinct = list({id(conversation): conversation for conversation in conversations}.values())
+    groups = (distinct[first : first + 256] for first in range(0, len(distinct), 256))
+    done = parallel_map(lambda group: [tokenizer.render(conversation.messages) for conversation in group], groups)
+    rendered = dict(zip(map(id, distinct), itertools.chain.from_iterable(done), strict=True))
+    kept, cut = [], 0
+    for conversation in conversations:
+        tokens, trained, _ = rendered[id(conversation)]
+        example = Example(tokens[: context + 1], np.asarray(trained)[: context + 1])
+        if np.any(example.trained):
+            kept.append(example)
+            cut += len(tokens) > context + 1
+    dropped = len(conversations) - len(kept)
+    log(f"{name}: {len(kept):,} conversations; at a context of {context}, {cut:,} cut and {dropped:,} dropped")
+    if not kept:
+        raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
+    return kept
+
+
+def shard_is_whole(folder: Path, shard: dict[str, Any], dtype: str) -> bool:
+    """Whether the two files of a manifest's entry are there, at their full size."""
+    sizes = {".tokens": shard["tokens"] * np.dtype(dtype).itemsize, ".lengths": shard["documents"] * 4}
+    paths = {folder / (shard["name"] + suffix): size for suffix, size in sizes.items()}
+    return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
+
+
+class Corpus:
+    """One split of a tokens folder: documents that each start with BOS, laid end to end in memory-mapped files."""
+
+    def __init__(self, folder: Path | str, split: str) -> None:
+        folder = Path(folder)
+        if not (folder / "tokens.json").is_file():
+            raise UserError(f"{folder} is not a finished tokens folder; tok.py --data TEXT --out DIR makes one")
+        manifest = read_json(folder / "tokens.json")
+        if manifest.get("format") != TOKENS_FORMAT:
+            raise UserError(f"{folder} has token format {manifest.get('format')}; this jaxchat reads {TOKENS_FORMAT}")
+        self.tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
+        if self.tokenizer.fingerprint != manifest["tokenizer"]:
+            raise UserError(f"{folder}/tokenizer.tiktoken is not the tokenizer that made these token files")
+        self.fingerprint = _digest(json.dumps([manifest["tokenizer"], manifest[split]]).encode())
+        self._shards: list[np.ndarray] = []
+        self._length_files = [folder / f"{shard['name']}.lengths" for shard in manifest[split]]
+        for shard in manifest[split]:
+            if not shard_is_whole(folder, shard, manifest["dtype"]):
+                raise UserError(f"a file of {folder / shard['name']} is missing or cut; run tok.py again to repair it")
+            self._shards.append(np.asarray(np.memmap(folder / f"{shard['name']}.tokens", manifest["dtype"], "r")))
+        self._starts = [0, *itertools.accumulate(map(len, self._shards))]
+        self.size = self._starts[-1]
+
+    def window(self, index: int, length: int) -> Row:
+        """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
+        row = [Example(np.array([self.tokenizer.special.bos]))]
+        at, end = index * length, min((index + 1) * length, self.size)
+        while at < end:
+            shard = bisect.bisect_right(self._starts, at) - 1
+            row.append(Example(self._shards[shard][at - self._starts[shard] : end - self._starts[shard]]))
+            at += len(row[-1].tokens)
+        return row
+
+    def __iter__(self) -> Iterator[Example]:
+        for tokens, path in zip(self._shards, self._length_files, strict=True):
+            end = 0
+            for length in np.fromfile(path, "<u4").tolist():
+                yield Example(tokens[end : (end := end + length)])
+
+    def first_rows(self, tokens: int, length: int, packing: str, refill: int | None = None) -> list[Row]:
+        """Rows to validate on: about `tokens` tokens from the start, and never more than one pass."""
+        count = max(1, tokens // length)
+        if packing == "crop":
+            return list(itertools.islice(best_fit(self, length + 1, crop=True, refill=refill), count))
+        return [self.window(index, length) for index in range(min(count, math.ceil(self.size / length)))]
+
+
+# ======================================================================================================================
+# 11. Checkpoints
+# ======================================================================================================================
+
+_CHECKPOINT_FORMAT = 2
+_MARKER = "checkpoint.msgpack"  # written last: a folder without it is not a checkpoint
+_TOKENIZER = "tokenizer.tiktoken"
+
+
+class Base(NamedTuple):
+    """What later stages inherit from pretraining."""
+
+    total_batch_size: int
+    rates: Rates
+    packing: str
+
+
+class Checkpoint(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    base: Base
+    weights: dict[str, np.ndarray]  # under names such as layers.0.q
+    moments: dict[str, np.ndarray]  # under names such as mu.lm_head; empty if not kept or not asked for
+    run: dict[str, Any]  # the stage, its recipe, the step, and so on
+    fingerprint: str = ""  # of the weights and the tokenizer, once saved
+
+
+def _array_name(path: tuple[Any, ...]) -> str:
+    """A leaf's name from its last field on, so that the files do not depend on how optax nests its states."""
+    first = max((at for at, key in enumerate(path) if isinstance(key, jax.tree_util.GetAttrKey)), default=0)
+    return jax.tree_util.keystr(path[first:], simple=True, separator=".")
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _host_arrays(tree: Any) -> dict[str, np.ndarray]:
+    """One array at a time, so that no device ever holds the whole state. All hosts must call this together."""
+    return {name: to_host(jnp.asarray(array)) for name, array in _named(tree).items()}
+
+
+def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
+    """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
+    return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
+
+
+def _check_config(config: Config) -> None:
+    if not re.fullmatch("[SL]+", config.window_pattern):
+        raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {config.window_pattern!r}")
+    if config.heads % config.kv_heads:
+        raise UserError(f"--kv-heads {config.kv_heads} must divide the {config.heads} query heads")
+    gates = max(config.smear * config.smear_channels, config.value_embeddings * config.value_gate_channels)
+    if config.width % (2 * config.heads) or config.width < gates:
+        raise UserError(
+            f"the head size must be even and the width at least {gates}, which the gates read; change --head-dim"
+        )
+    if round(config.mlp_ratio * config.width) < 1 or min(config.smear_channels, config.value_gate_channels) < 1:
+        raise UserError("the MLP and the gates need at least one channel each; --without drops a part of the model")
+    if config.rotary_base < 1:
+        raise UserError(f"--rotary-base must be at least 1, not {config.rotary_base}")
+
+
+def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
+    """Raise ValueError unless these are exactly the arrays that the model has."""
+    expected = _named(_map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
+    for name in sorted(expected.keys() | weights.keys()):
+        wanted, found = (arrays[name].shape if name in arrays else "absent" for arrays in (expected, weights))
+        if wanted != found:
+            raise ValueError(f"the weight {name} is {found}, but for this config and model code it should be {wanted}")
+
+
+# ---- Which model the code computes. A checkpoint records it, so that other code cannot open it unnoticed.
+
+_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]  # now, as the file may be edited during a run
+
+# What imports and checkpoints of format 1 are held to: the probe of nanochat's model, at a small size.
+_STOCK_SHAPE = (3, 32, 2, 1, 1024, 300, "SL")
+_STOCK_PROBE = [256, 1024, 1024, 1.6055, 2.7722, -11.1892, -3.4445, -4.4539, 8.3777, 6.059]
+_STOCK_PROBE += [-9.7526, 5.1247, 5.07, 6.1206, 0.7741, 9.1171, 4.5991, 5.2652, -5.2413]
+
+
+@functools.cache
+def _probe(config: Config) -> tuple[list[float], bool]:
+    """The windows and a few logits of this code's model, and whether its cache gives the same logits.
+
+    The weights are made up, and far from zero, so that every part of the model shows. It all runs in float32.
+    """
+    rng = np.random.RandomState(0)  # which, unlike the newer generators, NumPy promises never to change
+    noise, tokens = rng.standard_normal(10_007).astype(np.float32), rng.randint(config.vocab_size, size=(1, 24))
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        device = jax.local_devices()[0]
+    devices = Devices(Mesh(np.array([device]), (_AXIS,)), "float32", "blocked")
+
+    @functools.cache
+    def weight(name: str, shape: tuple[int, ...]) -> Array:
+        values = np.resize(np.roll(noise, zlib.crc32(name.encode())), shape)
+        return jax.device_put(values / math.sqrt(shape[-1]) if len(shape) > 1 else 0.7 + 0.1 * values, device)
+
+    @jax.jit(compiler_options={"xla_backend_optimization_level": 0})  # it runs once, so only compiling takes time
+    def run(params: Params, tokens: Array) -> list[Array]:
+        hidden, cache = forward(config, devices, params, tokens)
+        again, _ = forward(config, devices, params, tokens[:, -1:], (cache, jnp.array([tokens.shape[1] - 1])))
+        return [logits(config, params["lm_head"], 5 * x[0, -1]) for x in (hidden, again)]  # 5 reaches the soft cap
+
+    # All layers share their arrays, which keeps a large model's probe small.
+    params = jax.tree.map_with_path(
+        lambda path, spec: weight(re.sub(r"\d", "", _array_name(path)), spec.shape),
+        param_specs(config),
+        is_leaf=_is_spec,
+    )
+    with jax.default_matmul_precision("highest"):
+        full, cached = (np.asarray(scores).tolist() for scores in run(params, tokens))
+    return [*config.windows, *full[:16]], _agree(full, cached)
+
+
+def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Rounding moves a probe's logits by under a tenth of this."""
+    return len(one) == len(other) and np.allclose(one, other, rtol=0, atol=2e-3)
+
+
+def _is_stock_model() -> bool:
+    return _agree(_probe(Config(*_STOCK_SHAPE))[0], _STOCK_PROBE)
+
+
+def _describe_model(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if checkpoint.run["stage"] == "import" and not _is_stock_model():
+        return None  # it was trained by other code than this
+    probe, can_cache = _probe(checkpoint.config)
+    if not can_cache:
+        _notice_once(_CACHE_WARNING)
+    return {"source": _SOURCE, "path": os.fsencode(Path(__file__).resolve()), "probe": probe, "can_cache": can_cache}
+
+
+_CACHE_WARNING = (
+    "warning: this model gives other logits from its cache than from a full pass, so its samples, chat and CORE "
+    "are wrong. The cache holds only tokens, keys and values: nothing but attention may look at other positions."
+)
+
+
+def _check_model(folder: Path, config: Config, recorded: dict[str, Any] | None) -> None:
+    """Warn if this code computes another model than the code that trained the checkpoint did."""
+    if not recorded:
+        is_same, trainer = _is_stock_model(), "the unedited model, which a checkpoint with no record is taken to be"
+    else:
+        is_same = recorded["source"] == _SOURCE or _agree(_probe(config)[0], recorded["probe"])
+        trainer = f"{os.fsdecode(recorded['path'])} as it was then"
+        if not recorded["can_cache"]:
+            _notice_once(_CACHE_WARNING)
+    if not is_same:
+        log(
+            f"warning: {folder} was trained by other model code: {trainer}. {Path(__file__).resolve()} computes "
+            "different logits, so its scores and replies are not that model's. Open it with the code that trained it."
+        )
+
+
+# ---- Saving and loading
+
+
+def save_checkpoint(folder: Path | str, checkpoint: Checkpoint) -> None:
+    """Write the files, and then the marker that vouches for them. This needs no atomic rename of a folder."""
+    folder = Path(folder)
+    groups = {"weights.npz": checkpoint.weights, "moments.npz": checkpoint.moments}
+    for name, array in (checkpoint.weights | checkpoint.moments).items():
+        if not np.isfinite(array).all():
+            raise UserError(f"{name} is no longer finite, so {folder} was not written. Lower the learning rates.")
+    if others := {path.name.removesuffix(".partial") for path in folder.glob("*")} - {*groups, _MARKER, _TOKENIZER}:
+        raise UserError(f"{folder} holds {min(others)}, which a checkpoint would replace; choose another folder")
+    model = _describe_model(checkpoint)
+    _remove_checkpoint(folder)
+    folder.mkdir(parents=True)
+    try:
+        for name, arrays in groups.items():
+            if arrays:
+                with write_atomically(folder / name) as file:
+                    np.savez(file, allow_pickle=False, **arrays)
+        with write_atomically(folder / _TOKENIZER) as file:
+            file.write(checkpoint.tokenizer.serialize())
+        record = {
+            "format": _CHECKPOINT_FORMAT,
+            "config": asdict(checkpoint.config),
+            "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
+            "run": checkpoint.run,
+            "model": model,
+            "tokenizer": checkpoint.tokenizer.fingerprint,
+            "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
+        }
+        with write_atomically(folder / _MARKER) as file:
+            file.write(msgpack.packb(record))
+    except UserError:
+        _remove_checkpoint(folder)  # give a full disk its space back
+        raise
+
+
+def save_model(folder: Path | str, config: Config, tokenizer: Tokenizer, params: Params) -> None:
+    """Save weights that were trained outside the stages, as a checkpoint that every stage accepts."""
+    weights = {name: array.astype(np.float32) for name, array in _host_arrays(params).items()}
+    check_weights(config, weights)
+    base = Base(32 * config.context, Rates().suited_to(config), "keep")
+    run = {"stage": "script", "step": 0, "steps": 0, "recipe": {"the stage": "script"}, "code": ""}
+    if is_first_host():
+        save_checkpoint(folder, Checkpoint(config, tokenizer, base, weights, {}, run))
+
+
+def _npz_fingerprint(path: Path) -> str:
+    """From the archive's table of checksums, against which reading an array checks it."""
+    with zipfile.ZipFile(path) as archive:
+        return _digest(repr(sorted((entry.filename, entry.CRC) for entry in archive.infolist())).encode())
+
+
+def _remove_checkpoint(folder: Path) -> None:
+    if folder.exists():
+        (folder / _MARKER).unlink(missing_ok=True)  # first, so that a half-removed one does not count
+        shutil.rmtree(folder)
+
+
+def _step_folders(folder: Path) -> list[Path]:
+    """Newest first, whole or not."""
+    found = [path for path in folder.glob("step_*") if path.name[5:].isdigit() and path.is_dir()]
+    return sorted(found, key=lambda path: -int(path.name[5:]))
+
+
+def _checkpoint_folders(folder: Path) -> list[Path]:
+    return [path for path in (folder, *_step_folders(folder)) if (path / _MARKER).exists()]
+
+
+def _read_checkpoint(folder: Path, moments: bool) -> tuple[Checkpoint, dict[str, Any] | None]:
+    """The checkpoint, and its record of the model."""
+    record = msgpack.unpackb((folder / _MARKER).read_bytes())
+    if record["format"] > _CHECKPOINT_FORMAT:
+        raise UserError(f"{folder} has checkpoint format {record['format']}, which needs a newer jaxchat")
+    # A field that the checkpoint lacks takes its default. One that this code lacks is left to `_check_model`.
+    stored: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in record["config"].items()}
+    config = Config(**{field.name: stored[field.name] for field in fields(Config) if field.name in stored})
+    try:
+        tokenizer = load_tokenizer(folder / _TOKENIZER)
+    except UserError as error:
+        raise ValueError(error) from None
+    if tokenizer.fingerprint != record["tokenizer"]:
+        raise ValueError("tokenizer.tiktoken is not the tokenizer that these weights were trained with")
+
+    def read(name: str) -> dict[str, np.ndarray]:
+        if _npz_fingerprint(folder / name) != record["files"][name]:
+            raise ValueError(f"{name} is not the file that was saved here")
+        with np.load(folder / name) as archive:
+            return dict(archive)
+
+    weights = read("weights.npz")
+    try:
+        check_weights(config, weights)
+    except ValueError as error:
+        trainer = f" ({os.fsdecode(record['model']['path'])})" if record.get("model") else ""
+        raise UserError(f"{folder} was trained by other model code{trainer} than {__file__}: {error}") from None
+    base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
+    kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
+    fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
+    return Checkpoint(config, tokenizer, base, weights, kept, record["run"], fingerprint), record.get("model")
+
+
+def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
+    """The checkpoint in `folder`, or the newest sound one of the run in `folder`."""
+    candidates = _checkpoint_folders(folder := Path(folder))
+    for candidate in candidates:
+        try:
+            checkpoint, model = _read_checkpoint(candidate, moments)
+        except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
+            problem = f"{candidate} is damaged: " + (f"it lacks {error}" if isinstance(error, KeyError) else str(error))
+            if candidate == candidates[-1]:
+                raise UserError(f"{problem}. There is no earlier checkpoint.") from None
+            log(f"{problem}. Trying the one before it.")
+        else:
+            if checkpoint.run["step"] < checkpoint.run["steps"]:
+                log(
+                    f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}"
+                )
+            _check_model(candidate, checkpoint.config, model)
+            return checkpoint
+    problem = "holds no checkpoint" if folder.exists() else "does not exist"
+    raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
+
+
+def load_model(checkpoint: Checkpoint | Path | str, dtype: str | None = None) -> Model:
+    """A checkpoint, or the folder of one, on all the devices."""
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = load_checkpoint(checkpoint)
+    devices = choose_devices(checkpoint.config.head_dim, dtype)
+    params = _place(checkpoint.weights, _param_shapes(checkpoint.config, devices))
+    return make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+
+
+# ======================================================================================================================
+# 12. Runs
+# ======================================================================================================================
+
+_KEPT_CHECKPOINTS = 2
+
+
+def checkpoint_space(config: Config) -> int:
+    """Bytes for the checkpoints kept and the one being written. Muon has one moment for a weight, and AdamW two."""
+    by_muon = count_params(config, "matrix") if config.optimizer == "muon" else 0
+    return (_KEPT_CHECKPOINTS + 1) * 4 * (3 * count_params(config) - by_muon)
+
+
+def note_changed_code(folder: Path, fingerprint: str) -> None:
+    if fingerprint != code_fingerprint():
+        log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
+
+
+def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuse to carry on in `folder` if it was made in another way."""
+    # A setting that only one side has came with a change of code, which gets a notice of its own.
+    changes = [f"{key} was {was} and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
+    if changes:
+        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
+
+
+# These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
+_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
+_NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
+_NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
+_NOT_RECIPE |= {"without"}
+
+
+class _Meter:
+    """A run's metrics: a line of metrics.jsonl for each step, the speed, and the progress bar."""
+
+    def __init__(self, stage: str, resumed: dict[str, Any], tokens: int, mfu_per_speed: float | None) -> None:
+        self._stage, self._steps, self._tokens, self._mfu_per_speed = stage, resumed["steps"], tokens, mfu_per_speed
+        self.step, self.seconds = resumed["step"], resumed["seconds"]
+        self.line = resumed["line"]  # the newest step's metrics, written once nothing more can be added
+        self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
+        self.file: IO[str] | None = None  # only the first host has one
+
+    def open_file(self, path: Path) -> IO[str]:
+        # The checkpoint carries its own step's line, so only those before it are kept.
+        earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self.step - 1)] if path.exists() else []
+        with write_atomically(path) as file:
+            file.writelines(earlier)
+        self.file = path.open("a", buffering=1)
+        return self.file
+
+    def open_bar(self) -> tqdm:
+        look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
+        self._bar = progress(total=self._steps, initial=self.step, desc=self._stage, bar_format=look)
+        self._clock = self._printed_at = time.monotonic()
+        return self._bar
+
+    def restart_clock(self) -> None:
+        """Leave what has just been done out of the training time."""
+        self._clock = time.monotonic()
+
+    def add(self, loss: Array, metrics: dict[str, float]) -> None:
+        self.settle()  # the step before: reading this one's loss now would leave the devices idle
+        self.step += 1
+        self._pending = loss, metrics
+
+    def settle(self) -> None:
+        """Wait for the newest step, and make its line."""
+        if not self._pending:
+            return
+        loss, metrics = float(self._pending[0]), self._pending[1]
+        self._pending = None
+        if self.step > 1:
+            self.write_line()
+        if not math.isfinite(loss):
+            raise UserError(
+                f"the loss is {loss} at step {self.step}; earlier checkpoints are kept. Lower the learning rates."
+            )
+        now = time.monotonic()
+        seconds, self._clock = now - self._clock, now
+        self.seconds += seconds
+        speed = self._tokens / seconds
+        self.line = {"step": self.step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self.line
+        status = [f"loss {loss:.4f}", *(f"{name} {value:.3f}" for name, value in metrics.items())]
+        status.append(f"{speed:,.0f} tokens/s")
+        if self._mfu_per_speed:
+            self.line["mfu"] = speed * self._mfu_per_speed
+            status.append(f"MFU {self.line['mfu']:.1%}")
+        self._show(", ".join(status), now)
+
+    def _show(self, status: str, now: float) -> None:
+        self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        if self._bar.disable and (now - self._printed_at >= 10 or self.step in (1, self._steps)):
+            left = tqdm.format_interval((self._steps - self.step) * self.seconds / self.step)
+            log(f"step {self.step}/{self._steps}: {status}, {left} left")
+            self._printed_at = now
+
+    def write_line(self) -> None:
+        if self.file:
+            self.file.write(json.dumps(self.line) + "\n")
+        self.line = {}
+
+
+class _Saver(ThreadPoolExecutor):
+    """Writes a run's checkpoints from another thread, one at a time, and keeps the newest."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        super().__init__(1)
+        self._folder = folder
+        # Every checkpoint holds the probe. Made now, it cannot delay a save when the machine is being taken away.
+        self._saving: Future[Any] | None = self.submit(_probe, config) if is_first_host() else None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._saving = self.submit(self._write, checkpoint)
+
+    def check(self, *, wait: bool) -> None:
+        """Raise the last save's error, if it has one."""
+        if self._saving and (wait or self._saving.done()):
+            self._saving.result()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        save_checkpoint(self._folder / f"step_{checkpoint.run['step']:06d}", checkpoint)
+        for folder in _step_folders(self._folder)[_KEPT_CHECKPOINTS:]:
+            _remove_checkpoint(folder)
+
+
+@contextlib.contextmanager
+def _deferred_signals(received: list[int]) -> Iterator[None]:
+    """Meanwhile SIGTERM and Ctrl-C are only noted in `received`. A second Ctrl-C acts at once."""
+
+    def on_signal(number: int, _: object) -> None:
+        received.append(number)
+        if received.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                handlers.callback(signal.signal, number, signal.signal(number, on_signal))
+        yield
+
+
+def _check_out_folder(folder: Path, parent: Path | None, overwrite: bool) -> None:
+    """Refuse a folder in which a run would destroy something that it did not make."""
+    sources = [path.resolve().parent for path in _checkpoint_folders(parent)] if parent else []
+    if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
+        raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
+    if is_first_host() and not overwrite and not _checkpoint_folders(folder):
+        # A run of ours that died before its first save has a lock file and no summary.
+        found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
+        if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
+            raise UserError(f"{found[0]} is not from a run that can resume; choose another --out, or --overwrite")
+
+
+def _rewind_folder(folder: Path, step: int, needed: int) -> None:
+    """Check that `needed` bytes are free, and remove whatever lies past the step that a run starts from."""
+    held = sum(file.stat().st_size for saved in _step_folders(folder) for file in saved.iterdir())
+    if (free := shutil.disk_usage(folder).free + held) < needed:
+        sizes = f"{needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free"
+        raise UserError(f"the checkpoints in {folder} need {sizes}; make room, or choose another --out")
+    (folder / "summary.json").unlink(missing_ok=True)
+    for saved in _step_folders(folder):
+        if not 0 < int(saved.name[5:]) <= step or not (saved / _MARKER).exists():
+            _remove_checkpoint(saved)
+
+
+def _architecture(config: Config) -> dict[str, Any]:
+    """The fields that no older flag of a recipe stands for."""
+    return {f"the model's {f.name}": getattr(config, f.name) for f in fields(Config) if f.default is not MISSING}
+
+
+class Run:
+    """A training run in its folder: it resumes, logs each step, saves, and stops when told to.
+
+        with Run(args, "sft", parent, data=fingerprint) as run:     # ends the stage if the run has finished before
+            state = run.start(...)
+            for step in run.steps():
+                state, loss = train_step(state, ...)
+                run.record(state, loss)
+            run.note(val_bpb=...)
+
+    Steps are counted from 0 in the loop. In files and messages, step N is the state after N updates.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, stage: str, parent: Checkpoint | None, data: str, config: Config | None = None
+    ) -> None:
+        """`config` is for a stage that sets one, and does not just take its parent's."""
+        self._args, self._stage, self._parent, self._folder = args, stage, parent, Path(args.out)
+        self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint}
+        ignored = _NOT_RECIPE | {field.name for field in fields(Config) if config and field.default is not MISSING}
+        self._recipe |= {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in ignored}
+        self._architecture = _architecture(config) if config else {}
+        self._cleanup = contextlib.ExitStack()
+        self._signals: list[int] = []
+        self._resumed: Checkpoint | None = None
+        self._rules: dict[str, Any] = {}
+
+    def __enter__(self) -> Run:
+        folder = self._folder
+        _check_out_folder(folder, self._args.parent, self._args.overwrite)
+        with contextlib.ExitStack() as cleanup:
+            if is_first_host():
+                cleanup.enter_context(lock_folder(folder))
+            if _checkpoint_folders(folder) and not self._args.overwrite:
+                self._resumed = resumed = load_checkpoint(folder, moments=True)
+                before = resumed.run["recipe"] | _architecture(resumed.config)
+                check_same_recipe(folder, before, self._recipe | self._architecture)
+                note_changed_code(folder, resumed.run["code"])
+                if resumed.run["step"] == resumed.run["steps"] and (folder / "summary.json").exists():
+                    log(f"{self._stage}: {folder} is finished; nothing to do")
+                    raise _Done(0)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def rule(self, name: str, now: Any, *, formerly: Any) -> Any:
+        """A rule that changed between releases. A run keeps the one that it began with. Call this before `start`."""
+        self._rules[name] = self._resumed.run.get("rules", {}).get(name, formerly) if self._resumed else now
+        return self._rules[name]
+
+    def start(
+        self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
+    ) -> State:
+        """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
+        self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
+        self._steps, self._tokens = steps, layout.rows * layout.length
+        fresh: dict[str, Any] = {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
+        resumed = self._resumed.run if self._resumed else fresh
+        check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
+        mfu_per_speed = devices.peak_flops and flops_per_token(config) / devices.peak_flops
+        self._meter = _Meter(self._stage, resumed, self._tokens, mfu_per_speed)
+        log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
+        if self.step:
+            log(f"resuming from step {self.step}")
+        state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
+        self._resumed = self._parent = None
+        on_any_host(False)  # every host has read the folder before the first one changes it
+        if is_first_host():
+            _rewind_folder(self._folder, self.step, checkpoint_space(config))
+            self._cleanup.enter_context(self._meter.open_file(self._folder / "metrics.jsonl"))
+        self._saver = self._cleanup.enter_context(_Saver(self._folder, config))
+        return state
+
+    @property
+    def step(self) -> int:
+        return self._meter.step
+
+    def steps(self) -> Iterator[int]:
+        """The steps left to take. Meanwhile SIGTERM and Ctrl-C wait for the step's end."""
+        with _deferred_signals(self._signals), self._meter.open_bar():
+            self._saved_at = time.monotonic()
+            yield from range(self.step, self._steps)
+        if on_any_host(bool(self._signals))[0]:  # one came during the last save
+            self._stop()
+
+    def record(self, state: State, loss: Array, **metrics: float) -> None:
+        """Log the step just taken, save if it is time, and stop if told to."""
+        self._meter.add(loss, metrics)
+        self._saver.check(wait=False)
+        overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
+        stop, overdue = on_any_host(bool(self._signals), overdue)
+        every = self._args.save_every
+        if stop or overdue or self.step == self._steps or (every > 0 and self.step % every == 0):
+            self._save(state, wait=stop or self.step == self._steps)
+        if stop:
+            self._stop()
+
+    def due(self, every: int) -> bool:
+        """Whether something done every `every` steps is due now. Follow it with `note`, so that it is not timed."""
+        if every <= 0 or not self.step or self.step % every:
+            return False
+        self._meter.settle()
+        return True
+
+    def note(self, **metrics: Any) -> None:
+        """Add the results of an evaluation to the newest step's line."""
+        self._meter.line |= metrics
+        for name, value in metrics.items():
+            shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
+            log(f"step {self.step}: {name}{shown}")
+        self._meter.restart_clock()
+
+    def model(self, state: State) -> Model:
+        return make_model(self._config, self._tokenizer, self._devices, state.params)
+
+    def _stop(self) -> NoReturn:
+        self._meter.write_line()
+        log(f"stopped at step {self.step} and saved; run the same command again to carry on")
+        raise SystemExit(128 + (self._signals or [signal.SIGTERM])[0])
+
+    def _save(self, state: State, wait: bool) -> None:
+        meter = self._meter
+        meter.settle()
+        self._saver.check(wait=True)
+        # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
+        moments = state.moments if self.step < self._steps or self._stage == "pretrain" else {}
+        arrays = [_host_arrays(tree) for tree in (state.params, moments)]
+        run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe}
+        run |= {"rules": self._rules, "code": code_fingerprint(), "line": dict(meter.line), "seconds": meter.seconds}
+        if meter.file:
+            os.fsync(meter.file.fileno())
+            self._saver.save(Checkpoint(self._config, self._tokenizer, self._base, arrays[0], arrays[1], run))
+            self._saver.check(wait=wait)
+        meter.restart_clock()
+        self._saved_at = time.monotonic()
+
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._cleanup:
+            if error is None and is_first_host():
+                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._steps * self._tokens}
+                summary |= {"seconds": self._meter.seconds, "devices": str(self._devices)}
+                summary |= {"config": asdict(self._config), "params": count_params(self._config)}
+                summary |= {"jax": jax.__version__, "last": self._meter.line}
+                self._meter.write_line()
+                for folder in _step_folders(self._folder)[1:]:
+                    _remove_checkpoint(folder)
+                write_json(self._folder / "summary.json", summary)
+                log(f"{self._stage}: finished; the model is in {self._folder}")
+
+
+# ======================================================================================================================
+# 13. Files
 # ======================================================================================================================
 
 _FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -836,7 +2631,7 @@ def check_parquet(path: Path) -> None:
 
 
 # ======================================================================================================================
-# 5. Tasks
+# 14. Tasks
 # ======================================================================================================================
 
 
@@ -1309,985 +3104,133 @@ def load_mixture(
 
 
 # ======================================================================================================================
-# 6. Rows
+# 15. Command line
 # ======================================================================================================================
 
-Row = list[Example]  # laid end to end, in one row of a batch
-TOKENS_FORMAT = 1
 
+class UserError(Exception):
+    """Something the user can put right. Its message names the cause and the cure."""
 
-class Batch(NamedTuple):
-    inputs: Array  # (B, T)
-    targets: Array  # (B, T), with -1 where nothing is trained
-    weights: Array  # (B, T), of each target's loss
 
+def is_first_host() -> bool:
+    # Asking for the process index starts a backend, which tok.py must not do.
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
 
-def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
-    """Rows of up to T + 1 tokens, padded to `shape`. A host reads only the rows that its own devices take."""
 
-    @functools.cache
-    def fill(first: int, last: int) -> tuple[np.ndarray, ...]:
-        size = (last - first, shape[1] + 1)
-        tokens, trained, weights = np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, np.float32)
-        for index, row in enumerate(rows[first:last]):
-            end = 0
-            for example in row:
-                at = index, slice(end, end := end + len(example.tokens))
-                tokens[at], trained[at], weights[at] = example
-        return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
+def log(message: str) -> None:
+    """Print a notice, once however many hosts there are. Standard output is kept for results."""
+    if is_first_host():
+        tqdm.write(message, file=sys.stderr)
 
-    def span(index: Any) -> tuple[int, int]:
-        return index[0].indices(shape[0])[:2]
 
-    def place(field: int) -> Array:
-        return jax.make_array_from_callback(shape, devices.sharding(_AXIS), lambda index: fill(*span(index))[field])
+def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
+    """A progress bar that shows only on a terminal."""
+    return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
 
-    return Batch(*map(place, range(3)))
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
-@functools.lru_cache(maxsize=2)
-def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
 
+@functools.cache
+def code_fingerprint() -> str:
+    """Of this file and the running script, as they were when first asked for."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
+    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
 
-def draw(size: int, count: int, step: int, seed: int) -> list[int]:
-    """Which `count` of `size` items a step takes. Each epoch goes through all of them, in an order of its own."""
-    positions = range(step * count, (step + 1) * count)
-    return [int(_permutation(size, seed, position // size)[position % size]) for position in positions]
 
+class _Done(SystemExit):
+    """A stage has nothing left to do. Unless its `main` is marked with `stage`, this ends the program."""
 
-def best_fit(examples: Iterable[Example], capacity: int, *, crop: bool) -> Iterator[Row]:
-    """Fill each row, from a buffer of 1,000, with the longest example that fits, again and again.
 
-    When none fits, `crop` fills the rest with the start of the shortest and drops its tail. Only lengths are read.
-    """
-    incoming = iter(examples)
-    buffer: list[Example] = []  # sorted by length, and the oldest first among equals
-    lengths: list[int] = []
-    row: Row = []
-    room = capacity
-    while True:
-        for example in itertools.islice(incoming, 1000 - len(buffer)):
-            at = bisect.bisect_right(lengths, len(example.tokens))
-            buffer.insert(at, example)
-            lengths.insert(at, len(example.tokens))
-        fitting = bisect.bisect_right(lengths, room)
-        if fitting:
-            at = bisect.bisect_left(lengths, lengths[fitting - 1])
-            row.append(buffer.pop(at))
-            room -= lengths.pop(at)
-        elif crop and room and buffer:
-            row.append(Example(buffer.pop(0).tokens[:room]))
-            del lengths[0]
-            room = 0
-        elif row:
-            yield row
-            row, room = [], capacity
-        else:
-            return
+def stage(main: Callable[..., None]) -> Callable[..., None]:
+    """Mark a stage's `main`, so that it returns to its caller when there is nothing to do."""
 
+    @functools.wraps(main)
+    def run(argv: Sequence[Any] | None = None) -> None:
+        with contextlib.suppress(_Done):
+            main(None if argv is None else [str(argument) for argument in argv])
 
-def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, context: int, name: str) -> list[Example]:
-    """Tokenize conversations, cut them to the context, and drop those left with nothing to train on."""
-    distinct = list({id(conversation): conversation for conversation in conversations}.values())
-    groups = (distinct[first : first + 256] for first in range(0, len(distinct), 256))
-    done = parallel_map(lambda group: [tokenizer.render(conversation.messages) for conversation in group], groups)
-    rendered = dict(zip(map(id, distinct), itertools.chain.from_iterable(done), strict=True))
-    kept, cut = [], 0
-    for conversation in conversations:
-        tokens, trained, _ = rendered[id(conversation)]
-        example = Example(tokens[: context + 1], np.asarray(trained)[: context + 1])
-        if np.any(example.trained):
-            kept.append(example)
-            cut += len(tokens) > context + 1
-    dropped = len(conversations) - len(kept)
-    log(f"{name}: {len(kept):,} conversations; at a context of {context}, {cut:,} cut and {dropped:,} dropped")
-    if not kept:
-        raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
-    return kept
+    return run
 
 
-def shard_is_whole(folder: Path, shard: dict[str, Any], dtype: str) -> bool:
-    """Whether the two files of a manifest's entry are there, at their full size."""
-    sizes = {".tokens": shard["tokens"] * np.dtype(dtype).itemsize, ".lengths": shard["documents"] * 4}
-    paths = {folder / (shard["name"] + suffix): size for suffix, size in sizes.items()}
-    return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
-
-
-class Corpus:
-    """One split of a tokens folder: documents that each start with BOS, laid end to end in memory-mapped files."""
-
-    def __init__(self, folder: Path, split: str) -> None:
-        if not (folder / "tokens.json").is_file():
-            raise UserError(f"{folder} is not a finished tokens folder; tok.py --data TEXT --out DIR makes one")
-        manifest = read_json(folder / "tokens.json")
-        if manifest.get("format") != TOKENS_FORMAT:
-            raise UserError(f"{folder} has token format {manifest.get('format')}; this jaxchat reads {TOKENS_FORMAT}")
-        self.tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
-        if self.tokenizer.fingerprint != manifest["tokenizer"]:
-            raise UserError(f"{folder}/tokenizer.tiktoken is not the tokenizer that made these token files")
-        self.fingerprint = _digest(json.dumps([manifest["tokenizer"], manifest[split]]).encode())
-        self._shards: list[np.ndarray] = []
-        self._length_files = [folder / f"{shard['name']}.lengths" for shard in manifest[split]]
-        for shard in manifest[split]:
-            if not shard_is_whole(folder, shard, manifest["dtype"]):
-                raise UserError(f"a file of {folder / shard['name']} is missing or cut; run tok.py again to repair it")
-            self._shards.append(np.asarray(np.memmap(folder / f"{shard['name']}.tokens", manifest["dtype"], "r")))
-        self._starts = [0, *itertools.accumulate(map(len, self._shards))]
-        self.size = self._starts[-1]
-
-    def window(self, index: int, length: int) -> Row:
-        """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
-        row = [Example(np.array([self.tokenizer.special.bos]))]
-        at, end = index * length, min((index + 1) * length, self.size)
-        while at < end:
-            shard = bisect.bisect_right(self._starts, at) - 1
-            row.append(Example(self._shards[shard][at - self._starts[shard] : end - self._starts[shard]]))
-            at += len(row[-1].tokens)
-        return row
-
-    def __iter__(self) -> Iterator[Example]:
-        for tokens, path in zip(self._shards, self._length_files, strict=True):
-            end = 0
-            for length in np.fromfile(path, "<u4").tolist():
-                yield Example(tokens[end : (end := end + length)])
-
-    def first_rows(self, tokens: int, length: int, packing: str) -> list[Row]:
-        """Rows to validate on: about `tokens` tokens from the start, and never more than one pass."""
-        count = max(1, tokens // length)
-        if packing == "crop":
-            return list(itertools.islice(best_fit(self, length + 1, crop=True), count))
-        return [self.window(index, length) for index in range(min(count, math.ceil(self.size / length)))]
-
-
-# ======================================================================================================================
-# 7. Model
-# ======================================================================================================================
-
-_SMEAR_CHANNELS = 24
-_GATE_CHANNELS = 12
-_SOFT_CAP = 15.0
-
-
-@dataclass(frozen=True)
-class Config:
-    """The model's shape. No field has a default, so a checkpoint can never fall back on a wrong one."""
-
-    depth: int
-    width: int
-    heads: int
-    kv_heads: int
-    context: int
-    vocab_size: int
-    window_pattern: str
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch("[SL]+", self.window_pattern):
-            raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {self.window_pattern!r}")
-        if self.heads % self.kv_heads:
-            raise UserError(f"--kv-heads {self.kv_heads} must divide the {self.heads} query heads")
-        if self.width % (2 * self.heads) or self.width < _SMEAR_CHANNELS:
-            raise UserError(f"the head size must be even and the width at least {_SMEAR_CHANNELS}; change --head-dim")
-
-    @property
-    def head_dim(self) -> int:
-        return self.width // self.heads
-
-    @property
-    def windows(self) -> list[int]:
-        """How many earlier positions each layer sees."""
-        sizes = {"L": self.context, "S": round_up(math.ceil(self.context / 4), 128)}
-        letters = itertools.islice(itertools.cycle(self.window_pattern), self.depth - 1)
-        return [*(sizes[letter] for letter in letters), self.context]
-
-
-class Spec(NamedTuple):
-    """One parameter: its shape, its optimizer group, and its initial values."""
-
-    shape: tuple[int, ...]
-    group: str
-    init: str  # "normal" (mean, deviation), "uniform" (low, high) or "ramp" (first, last)
-    values: tuple[float, float]
-
-
-def param_specs(config: Config) -> Params:
-    """The parameters' pytree, with a `Spec` in place of each array."""
-    D, V, kv_width = config.width, round_up(config.vocab_size, 64), config.kv_heads * config.head_dim
-    s = math.sqrt(3 / D)  # uniform in +-s has a deviation of 1 / sqrt(D)
-    tables = {"wte": Spec((V, D), "wte", "normal", (0, 0.8))}
-    layers = []
-    for index in range(config.depth):
-        layer = {
-            "q": Spec((D, D), "matrix", "uniform", (-s, s)),
-            "k": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
-            "v": Spec((kv_width, D), "matrix", "uniform", (-s, s)),
-            "attn_proj": Spec((D, D), "matrix", "ramp", (0, 0)),
-            "fc": Spec((4 * D, D), "matrix", "uniform", (-0.4 * s, 0.4 * s)),
-            "mlp_proj": Spec((D, 4 * D), "matrix", "ramp", (0, 0)),
-        }
-        if index % 2 == (config.depth - 1) % 2:
-            layer["value_gate"] = Spec((config.kv_heads, _GATE_CHANNELS), "matrix", "uniform", (0, 0.02))
-            tables[f"value_{index}"] = Spec((V, kv_width), "value", "uniform", (-s, s))
-        layers.append(layer)
-    return {
-        "tables": tables,
-        "layers": layers,
-        "lm_head": Spec((V, D), "lm_head", "normal", (0, 0.001)),
-        "resid_lambdas": Spec((config.depth,), "resid", "ramp", (1.15, 1.05)),
-        "x0_lambdas": Spec((config.depth,), "x0", "ramp", (0.20, 0.05)),
-        "smear_gate": Spec((1, _SMEAR_CHANNELS), "smear", "uniform", (0, 0.02)),
-        "smear_lambda": Spec((1,), "smear", "ramp", (0, 0)),
-        "backout_lambda": Spec((1,), "smear", "ramp", (0.2, 0.2)),
-    }
-
-
-def _map_specs(function: Callable[[Spec], Any], config: Config) -> Params:
-    return jax.tree.map(function, param_specs(config), is_leaf=lambda node: isinstance(node, Spec))
-
-
-def count_params(config: Config, *groups: str) -> int:
-    """The number of weights in the given optimizer groups, or in all."""
-    return sum(jax.tree.leaves(_map_specs(lambda s: math.prod(s.shape) * (s.group in groups or not groups), config)))
-
-
-def flops_per_token(config: Config) -> int:
-    """Forward and backward, counted as nanochat counts them."""
-    in_products = count_params(config, "matrix", "lm_head") + _SMEAR_CHANNELS
-    return 6 * in_products + 12 * config.width * sum(min(window, config.context) for window in config.windows)
-
-
-def _param_shapes(config: Config, devices: Devices) -> Params:
-    """Master weights are float32. A matrix is split by rows, or is held whole if they do not divide."""
-
-    def describe(spec: Spec) -> jax.ShapeDtypeStruct:
-        split = len(spec.shape) == 2 and min(spec.shape) > _GATE_CHANNELS and spec.shape[0] % devices.count == 0
-        sharding = devices.sharding(_AXIS, None) if split else devices.sharding()
-        return jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=sharding)
-
-    return _map_specs(describe, config)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _initial_values(key: Array, spec: Spec, sharding: NamedSharding) -> Array:
-    a, b = spec.values
-    if spec.init == "normal":
-        return a + b * jax.random.normal(key, spec.shape, out_sharding=sharding)
-    if spec.init == "uniform":
-        return jax.random.uniform(key, spec.shape, minval=a, maxval=b, out_sharding=sharding)
-    return jnp.zeros(spec.shape, out_sharding=sharding) + np.linspace(a, b, spec.shape[-1], dtype=np.float32)
-
-
-def _init_params(config: Config, devices: Devices, seed: int) -> Params:
-    """Fresh weights, born sharded, and the same on any number of devices."""
-    keys = (jax.random.fold_in(jax.random.key(seed), index) for index in itertools.count())
-    shapes = _param_shapes(config, devices)
-    with jax.set_mesh(devices.mesh):
-        return jax.tree.map(
-            lambda like, spec: _initial_values(next(keys), spec, like.sharding), shapes, param_specs(config)
-        )
-
-
-def _working_copy(devices: Devices, params: Params) -> Params:
-    """All the weights on every device. Matrices are cast first, which halves the traffic."""
-    return jax.tree.map(
-        lambda w: jax.reshard(w.astype(devices.dtype) if w.ndim == 2 else w, devices.sharding()), params
-    )
-
-
-class Model(NamedTuple):
-    """A model ready to be run."""
-
-    config: Config
-    tokenizer: Tokenizer
-    devices: Devices
-    params: Params
-
-
-def _make_model(config: Config, tokenizer: Tokenizer, devices: Devices, master_params: Params) -> Model:
-    return Model(config, tokenizer, devices, jax.jit(_working_copy, static_argnums=0)(devices, master_params))
-
-
-class Cache(NamedTuple):
-    """What later positions need from earlier ones."""
-
-    tokens: Array  # (B, S), for the smear
-    keys: list[Array]  # (B, K, S, C) for each layer
-    values: list[Array]
-
-
-def _inverse_rms(x: Array) -> Array:
-    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)
-
-
-def _norm(x: Array) -> Array:
-    return (x * _inverse_rms(x)).astype(x.dtype)
-
-
-@jax.custom_jvp
-def _squared_relu(x: Array) -> Array:
-    return jnp.square(jnp.maximum(x, 0))
-
-
-# Left to itself, JAX keeps a mask for the gradient, and packing it into bits costs a TPU as much as both products.
-_squared_relu.defjvps(lambda change, _, x: 2 * jnp.maximum(x, 0) * change)
-
-
-def _linear(x: Array, weight: Array) -> Array:
-    return jnp.einsum("...i,oi->...o", x, weight)
-
-
-def _rotate_and_norm(x: Array, cos: Array, sin: Array, gain: float) -> Array:
-    """Rotary embedding (arXiv 2104.09864), then QK norm. Rotating keeps lengths, so the two take one pass."""
-    half = x.shape[-1] // 2
-    # Two shifts swap the halves. They fuse on a TPU, where a split or a roll goes through memory.
-    up, down = (lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * 3 + [(by, -by, 0)]) for by in (half, -half))
-    return ((x * cos + (up + down) * sin) * (gain * _inverse_rms(x))).astype(x.dtype)
-
-
-def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
-    """q is (B, H, T, C), k and v are (B, K, S, C), and `distance` (B or 1, T, S) is how far back each key lies."""
-    B, H, T, C = q.shape
-    K, S = k.shape[1:3]
-    scores = jnp.einsum("bktc,bksc->bkts", q.reshape(B, K, -1, C), k, preferred_element_type=jnp.float32)
-    visible = (distance >= 0) & (distance <= window)
-    # QK norm keeps scores within 1.44 sqrt(C), so exp cannot overflow and the usual pass for the maximum is spared.
-    odds = jnp.where(visible[:, None, None], jnp.exp(scores.reshape(B, K, H // K, T, S)), 0).reshape(B, K, -1, S)
-    mixed = jnp.einsum("bkts,bksc->bktc", odds.astype(v.dtype), v, preferred_element_type=jnp.float32)
-    return (mixed / odds.sum(axis=-1, keepdims=True)).astype(v.dtype).reshape(q.shape)
-
-
-def _attention_tile(devices: Devices, length: int) -> int:
-    """How many queries a kernel takes together."""
-    if devices.attention == "splash":
-        # Tiles of 128 leave the matrix unit idle, and those of 1,024 are mostly masked in a window of 512.
-        return math.gcd(round_up(length, 128), round_up(devices.tile or 512, 128))
-    return devices.tile or max(64, round_up(length // 8, 64))  # every block adds to the compile time
-
-
-def _blocked_attention(q: Array, k: Array, v: Array, window: int, size: int) -> Array:
-    """Plain attention on `size` queries at a time, each against only the keys that they can see."""
-    T = q.shape[2]
-    blocks = []
-    for first in range(0, T, size):
-        last, oldest = min(first + size, T), max(0, first - window)
-        distance = jnp.arange(first, last)[None, :, None] - jnp.arange(oldest, last)
-        blocks.append(
-            _plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], distance, window)
-        )
-    return jnp.concatenate(blocks, axis=2)
-
-
-def _splash_attention(q: Array, k: Array, v: Array, window: int, tile: int, interpret: bool) -> Array:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import, and only TPUs need it
-
-    T, padded = q.shape[2], round_up(q.shape[2], 128)
-    # With positions innermost, the projections feed the kernel without a transpose. The fused backward pass is left
-    # off: it writes a copy of the query gradient for each tile of keys, and they must then be summed.
-    layouts = dict.fromkeys(("q_layout", "k_layout", "v_layout"), splash.QKVLayout.SEQ_MINOR)
-    tiles = splash.BlockSizes(tile, tile, tile, tile, tile, tile, tile, tile, use_fused_bwd_kernel=False, **layouts)
-    mask = splash.MultiHeadMask([splash.LocalMask((padded, padded), (window, 0), 0)] * q.shape[1])
-    kernel = splash.make_splash_mha_single_device(mask, block_sizes=tiles, interpret=interpret)
-    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, padded - T), (0, 0))) for x in (q, k, v))
-    return jax.vmap(kernel)(q, k, v)[:, :, :T]
-
-
-def _attention(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array:
-    """Causal attention within a window, on (B, heads, T, C). The queries come scaled."""
-    tile = _attention_tile(devices, q.shape[2])
-    if devices.attention == "splash":
-        return _splash_attention(q, k, v, window, tile, interpret=devices.on_cpu)
-    if devices.attention == "cudnn":
-        local = (window, 0) if window < q.shape[2] - 1 else None
-        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-        # Without is_causal, cuDNN's window lets a position see the future (jax-ml/jax#39576).
-        y = jax.nn.dot_product_attention(
-            q, k, v, scale=1.0, is_causal=True, local_window_size=local, implementation="cudnn"
-        )
-        return y.swapaxes(1, 2)
-    return _blocked_attention(q, k, v, window, tile)
-
-
-def _look_up(params: Params, tokens: Array) -> dict[str, Array]:
-    return {name: table[tokens] for name, table in params["tables"].items()}
-
-
-def forward(
-    config: Config,
-    devices: Devices,
-    params: Params,
-    tokens: Array,
-    past: tuple[Cache, Array] | None = None,
-    embeddings: dict[str, Array] | None = None,
-) -> tuple[Array, Cache]:
-    """The final hidden states (B, T, D) of `tokens` (B, T), and a cache. It runs on one device's rows.
-
-    `past` is a cache and the position (B,) at which each row carries on from it. What the cache holds from there on is
-    ignored, so rows may differ in length, and one prefix may be continued in several ways.
-    `embeddings` stands in for the table lookups, for a caller that wants their gradients.
-    """
-    (B, T), C = tokens.shape, config.head_dim
-    embeddings = embeddings or _look_up(params, tokens)
-    rows, positions = jnp.arange(B)[:, None], jnp.arange(T)[None]
-    e = _norm(embeddings["wte"])
-    before = jnp.zeros_like(e[:, :1])
-    if past:
-        cache, start = past
-        positions = positions + start[:, None]
-        before = _norm(params["tables"]["wte"][cache.tokens[rows, positions[:, :1] - 1]]) * (start > 0)[:, None, None]
-        distance = positions[:, :, None] - jnp.arange(cache.tokens.shape[1])
-        tokens = cache.tokens.at[rows, positions].set(tokens, mode="drop")
-    rates = (100_000.0 ** (-np.arange(0, C, 2) / C)).astype(np.float32)
-    angles = positions[:, None, :, None] * np.concatenate([rates, -rates])  # the second half needs minus the sine
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-
-    # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
-    for_splash = devices.attention == "splash" and not past
-
-    def to_heads(x: Array, weight: Array) -> Array:
-        if for_splash:
-            return jnp.einsum("btd,hcd->bhtc", x, weight.reshape(-1, C, config.width))
-        return _linear(x, weight).reshape(B, T, -1, C).swapaxes(1, 2)
-
-    def from_heads(y: Array, weight: Array) -> Array:
-        if for_splash:
-            return jnp.einsum("bhtc,dhc->btd", y, weight.reshape(config.width, -1, C))
-        return _linear(y.swapaxes(1, 2).reshape(B, T, -1), weight)
-
-    def gate(x: Array, weight: Array) -> Array:
-        return jax.nn.sigmoid(_linear(x[..., : weight.shape[1]], weight).astype(jnp.float32))
-
-    # Smear: mix in the previous token, which gives every layer bigrams for free.
-    # Here and below the scalars are float32, so that their gradients are summed in float32.
-    smear = params["smear_lambda"] * gate(e, params["smear_gate"])
-    x = x0 = (e + smear * jnp.concatenate([before, e[:, :-1]], axis=1)).astype(e.dtype)
-    keys, values = [], []
-    for index, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
-        x = (params["resid_lambdas"][index] * x + params["x0_lambdas"][index] * x0).astype(e.dtype)
-        h = _norm(x)
-        q = _rotate_and_norm(to_heads(h, layer["q"]), cos, sin, gain=1.2 / math.sqrt(C))
-        k = _rotate_and_norm(to_heads(h, layer["k"]), cos, sin, gain=1.2)
-        v = to_heads(h, layer["v"])
-        if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
-            strength = 3 * gate(h, layer["value_gate"]).astype(e.dtype)[..., None]
-            v = v + (strength * embeddings[f"value_{index}"].reshape(B, T, -1, C)).swapaxes(1, 2)
-        if past:
-            slots = rows[:, None], jnp.arange(config.kv_heads)[:, None], positions[:, None]
-            k = cache.keys[index].at[slots].set(k, mode="drop")
-            v = cache.values[index].at[slots].set(v, mode="drop")
-            y = _plain_attention(q, k, v, distance, window)
-        else:
-            y = _attention(devices, q, k, v, window)
-        keys.append(k)
-        values.append(v)
-        x = x + from_heads(y, layer["attn_proj"])
-        x = x + _linear(_squared_relu(_linear(_norm(x), layer["fc"])), layer["mlp_proj"])
-        if index == config.depth // 2:
-            middle = x
-    # Backout: take away features from mid-depth, which later layers needed and the prediction does not.
-    return _norm(x - params["backout_lambda"] * middle).astype(e.dtype), Cache(tokens, keys, values)
-
-
-def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
-    """Soft-capped float32 logits (..., V), without the vocabulary's padding."""
-    raw = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=jnp.float32)
-    return _SOFT_CAP * jnp.tanh(raw / _SOFT_CAP)
-
-
-def cross_entropy(scores: Array, targets: Array) -> Array:
-    """The loss at each position, from `logits`. Their cap makes exp safe. A target of -1 gives a finite value."""
-    is_target = jnp.arange(scores.shape[-1]) == targets[..., None]  # its gradient fuses, where a gather's is a scatter
-    return jnp.log(jnp.exp(scores).sum(axis=-1)) - jnp.where(is_target, scores, 0).sum(axis=-1)
-
-
-def _in_chunks(devices: Devices, *arrays: Array) -> list[Array]:
-    """Regroup (B, T, ...) as (chunks, positions, ...), so that a whole batch's logits never exist at once."""
-    positions = arrays[0].shape[0] * arrays[0].shape[1]
-    # A CPU wants a chunk in its cache. A TPU wants few chunks, since each passes over the head's whole gradient.
-    size = _largest_divisor(positions, 256 if devices.on_cpu else 8192)
-    return [array.reshape(-1, size, *array.shape[2:]) for array in arrays]
-
-
-def _largest_divisor(number: int, limit: int) -> int:
-    return next(size for size in range(max(1, min(number, limit)), 0, -1) if number % size == 0)
-
-
-# ======================================================================================================================
-# 8. Optimizer
-# ======================================================================================================================
-
-# Polar Express (arXiv 2505.16932): five polynomials that together take every singular value close to 1.
-_POLAR_EXPRESS = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
-
-
-class _MuonState(NamedTuple):
-    momentum: Params
-    variance: Params  # one value for each row of a tall or square matrix, and for each column of a wide one
-
-
-def _length(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
-    return jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(axis=axis, keepdims=True))
-
-
-def _orthogonalize(x: Array) -> Array:
-    """Nearly the closest orthogonal matrix to each of a stack (N, rows, columns)."""
-    dtype, (rows, columns) = x.dtype, x.shape[1:]
-    x = x * (_length(x) / math.sqrt(rows) / jnp.maximum(_length(x, -1), 1e-6))  # equal rows converge sooner
-    x = (x / (1.01 * _length(x) + 1e-6)).astype(dtype)
-    for a, b, c in _POLAR_EXPRESS:
-        gram = x.mT @ x if rows > columns else x @ x.mT  # the smaller of the two
-        polynomial = b * gram + c * (gram @ gram)
-        x = a * x + (x @ polynomial if rows > columns else polynomial @ x)
-    return x
-
-
-def _orthogonalize_all(matrices: list[Array]) -> list[Array]:
-    """Stack the matrices of each shape, and deal them out whole, so that each is worked on by one device."""
-    results = {}
-    for shape in dict.fromkeys(matrix.shape for matrix in matrices):
-        members = [index for index, matrix in enumerate(matrices) if matrix.shape == shape]
-        stack = jnp.stack([matrices[index] for index in members])
-        home = jax.typeof(stack).sharding
-        if home.mesh.empty:  # plain arrays, as when this optimizer is used elsewhere
-            stack = _orthogonalize(stack)
-        else:
-            stack = jnp.pad(stack, ((0, -len(members) % home.mesh.size), (0, 0), (0, 0)))
-            dealt = jax.reshard(stack, home.update(spec=P(home.mesh.axis_names)))
-            stack = jax.reshard(_orthogonalize(dealt), home)
-        results.update({index: stack[place] for place, index in enumerate(members)})
-    return [results[index] for index in range(len(matrices))]
-
-
-def muon(learning_rate: float, dtype: str = "float32") -> optax.GradientTransformationExtraArgs:
-    """Muon, with NorMuon's variance scaling (arXiv 2510.05491) and cautious weight decay (arXiv 2510.12402).
-
-    `update` takes `momentum` and `weight_decay` as keywords, so that schedules need no state.
-    """
-
-    def mean_square(x: Array) -> Array:
-        return jnp.square(x).mean(axis=1 if x.shape[0] >= x.shape[1] else 0, keepdims=True)
-
-    def init(params: Any) -> _MuonState:
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        return _MuonState(zeros, jax.tree.map(mean_square, zeros))
-
-    def update(
-        updates: Any, state: Any, params: Any = None, *, momentum: Any = 0.95, weight_decay: Any = 0.0, **_: Any
-    ) -> tuple[Any, _MuonState]:
-        def blend(old: Array, gradient: Array) -> Array:
-            return momentum * old + (1 - momentum) * gradient
-
-        def to_full_length(x: Array) -> Array:
-            return x * (math.sqrt(min(x.shape)) / jnp.maximum(_length(x), 1e-6))
-
-        def change(x: Array, variance: Array, weight: Array) -> Array:
-            u = x * lax.rsqrt(jnp.maximum(variance, 1e-10))
-            u = u * (_length(x) / jnp.maximum(_length(u), 1e-10))
-            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # only where the update shrinks it too
-            return -learning_rate * math.sqrt(max(1, x.shape[0] / x.shape[1])) * (u + decay)
-
-        average = jax.tree.map(blend, state.momentum, updates)
-        nesterov, tree = jax.tree.flatten(jax.tree.map(blend, average, updates))
-        orthogonal = _orthogonalize_all([x.astype(dtype) for x in nesterov])
-        direction = jax.tree.unflatten(tree, [to_full_length(x) for x in orthogonal])
-        variance = jax.tree.map(lambda old, x: 0.9 * old + 0.1 * mean_square(x), state.variance, direction)
-        return jax.tree.map(change, direction, variance, params), _MuonState(average, variance)
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-REFERENCE_BATCH = 2**19  # tokens in a step at depth 12, where the rates were tuned
-
-
-class Rates(NamedTuple):
-    """The four named learning rates. The defaults are pretraining's, at the reference batch."""
-
-    embedding_lr: float = 0.3
-    unembedding_lr: float = 0.008
-    matrix_lr: float = 0.02
-    scalar_lr: float = 0.5
-
-    def with_flags(self, args: argparse.Namespace) -> "Rates":
-        return self._replace(**{name: rate for name in self._fields if (rate := getattr(args, name)) is not None})
-
-    def scaled(self, factor: float) -> "Rates":
-        return Rates(*(rate * factor for rate in self))
-
-
-def _make_optimizer(config: Config, rates: Rates, dtype: str) -> optax.GradientTransformationExtraArgs:
-    """Muon for the matrices inside the layers, and AdamW for the rest."""
-    c = math.sqrt(768 / config.width)
-
-    def adamw(rate: float, b1: float, b2: float, decay: float) -> optax.GradientTransformation:
-        return optax.adamw(rate, b1, b2, eps=1e-10, weight_decay=decay)
-
-    groups = {
-        "matrix": muon(rates.matrix_lr, dtype),
-        "lm_head": adamw(rates.unembedding_lr * c, 0.8, 0.96, 0.01),
-        "wte": adamw(rates.embedding_lr * c, 0.8, 0.995, 0.001),
-        "value": adamw(rates.embedding_lr * c / 2, 0.8, 0.995, 0.01),
-        "resid": adamw(rates.scalar_lr / 100, 0.8, 0.95, 0.05),
-        "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
-        "smear": adamw(0.2, 0.8, 0.95, 0.0),
-    }
-    return optax.with_extra_args_support(optax.partition(groups, _map_specs(lambda spec: spec.group, config)))
-
-
-# ======================================================================================================================
-# 9. Checkpoints
-# ======================================================================================================================
-
-_CHECKPOINT_FORMAT = 1
-_MARKER = "checkpoint.msgpack"  # written last: a folder without it is not a checkpoint
-
-
-class Base(NamedTuple):
-    """What later stages inherit from pretraining."""
-
-    total_batch_size: int
-    rates: Rates
-    packing: str
-
-
-class Checkpoint(NamedTuple):
-    config: Config
-    tokenizer: Tokenizer
-    base: Base
-    weights: dict[str, np.ndarray]  # under names such as layers.0.q
-    moments: dict[str, np.ndarray]  # under names such as mu.lm_head; empty if not kept or not asked for
-    run: dict[str, Any]  # the stage, its recipe, the step, and so on
-    fingerprint: str = ""  # of the weights and the tokenizer, once saved
-
-
-def _array_name(path: tuple[Any, ...]) -> str:
-    """A leaf's name from its last field on, so that the files do not depend on how optax nests its states."""
-    first = max((at for at, key in enumerate(path) if isinstance(key, jax.tree_util.GetAttrKey)), default=0)
-    return jax.tree_util.keystr(path[first:], simple=True, separator=".")
-
-
-def _named(tree: Any) -> dict[str, Any]:
-    return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
-    """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
-    return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
-
-
-def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
-    """Raise ValueError unless these are exactly the arrays that the model has."""
-    expected = _named(_map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
-    for name in sorted(expected.keys() | weights.keys()):
-        wanted, found = (arrays[name].shape if name in arrays else "absent" for arrays in (expected, weights))
-        if wanted != found:
-            raise ValueError(f"the weight {name} is {found}, but for this config and model code it should be {wanted}")
-
-
-def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
-    """Write the files, and then the marker that vouches for them. This needs no atomic rename of a folder."""
-    groups = {"weights.npz": checkpoint.weights, "moments.npz": checkpoint.moments}
-    for name, array in (checkpoint.weights | checkpoint.moments).items():
-        if not np.isfinite(array).all():
-            raise UserError(f"{name} is no longer finite, so {folder} was not written. Lower the learning rates.")
-    _remove_checkpoint(folder)
-    folder.mkdir(parents=True)
+def run_script(main: Callable[[], None]) -> None:
+    """Run a stage, turning the failures that are not bugs into one line and an exit status."""
+    code_fingerprint()  # now, since the files may be edited during the run
+    status = 1
     try:
-        for name, arrays in groups.items():
-            if arrays:
-                with write_atomically(folder / name) as file:
-                    np.savez(file, allow_pickle=False, **arrays)
-        with write_atomically(folder / "tokenizer.tiktoken") as file:
-            file.write(checkpoint.tokenizer.serialize())
-        record = {
-            "format": _CHECKPOINT_FORMAT,
-            "config": asdict(checkpoint.config),
-            "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
-            "run": checkpoint.run,
-            "tokenizer": checkpoint.tokenizer.fingerprint,
-            "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
-        }
-        with write_atomically(folder / _MARKER) as file:
-            file.write(msgpack.packb(record))
-    except UserError:
-        _remove_checkpoint(folder)  # give a full disk its space back
-        raise
-
-
-def _npz_fingerprint(path: Path) -> str:
-    """From the archive's table of checksums, against which reading an array checks it."""
-    with zipfile.ZipFile(path) as archive:
-        return _digest(repr(sorted((entry.filename, entry.CRC) for entry in archive.infolist())).encode())
-
-
-def _remove_checkpoint(folder: Path) -> None:
-    if folder.exists():
-        (folder / _MARKER).unlink(missing_ok=True)  # first, so that a half-removed one does not count
-        shutil.rmtree(folder)
-
-
-def _step_folders(folder: Path) -> list[Path]:
-    """Newest first, whole or not."""
-    found = [path for path in folder.glob("step_*") if path.name[5:].isdigit() and path.is_dir()]
-    return sorted(found, key=lambda path: -int(path.name[5:]))
-
-
-def _checkpoint_folders(folder: Path) -> list[Path]:
-    return [path for path in (folder, *_step_folders(folder)) if (path / _MARKER).exists()]
-
-
-def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
-    record = msgpack.unpackb((folder / _MARKER).read_bytes())
-    if record["format"] > _CHECKPOINT_FORMAT:
-        raise UserError(f"{folder} has checkpoint format {record['format']}, which needs a newer jaxchat")
-    config = Config(**{field.name: record["config"][field.name] for field in fields(Config)})
-    try:
-        tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
-    except UserError as error:
-        raise ValueError(error) from None
-    if tokenizer.fingerprint != record["tokenizer"]:
-        raise ValueError("tokenizer.tiktoken is not the tokenizer that these weights were trained with")
-
-    def read(name: str) -> dict[str, np.ndarray]:
-        if _npz_fingerprint(folder / name) != record["files"][name]:
-            raise ValueError(f"{name} is not the file that was saved here")
-        with np.load(folder / name) as archive:
-            return dict(archive)
-
-    weights = read("weights.npz")
-    try:
-        check_weights(config, weights)
-    except ValueError as error:
-        raise UserError(f"{folder} was written by a model with other code: {error}") from None
-    base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
-    kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
-    fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
-    return Checkpoint(config, tokenizer, base, weights, kept, record["run"], fingerprint)
-
-
-def load_checkpoint(folder: Path, *, moments: bool = False) -> Checkpoint:
-    """The checkpoint in `folder`, or the newest sound one of the run in `folder`."""
-    candidates = _checkpoint_folders(folder)
-    for candidate in candidates:
-        try:
-            checkpoint = _read_checkpoint(candidate, moments)
-        except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
-            problem = f"{candidate} is damaged: " + (f"it lacks {error}" if isinstance(error, KeyError) else str(error))
-            if candidate == candidates[-1]:
-                raise UserError(f"{problem}. There is no earlier checkpoint.") from None
-            log(f"{problem}. Trying the one before it.")
-        else:
-            if checkpoint.run["step"] < checkpoint.run["steps"]:
-                log(
-                    f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}"
-                )
-            return checkpoint
-    problem = "holds no checkpoint" if folder.exists() else "does not exist"
-    raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
-
-
-def load_model(checkpoint: Checkpoint, dtype: str | None = None) -> Model:
-    devices = choose_devices(checkpoint.config.head_dim, dtype)
-    params = _place(checkpoint.weights, _param_shapes(checkpoint.config, devices))
-    return _make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
-
-
-# ======================================================================================================================
-# 10. Training
-# ======================================================================================================================
-
-
-class State(NamedTuple):
-    params: Params
-    moments: optax.OptState
-
-
-class Schedule(NamedTuple):
-    """What changes from step to step. These are arguments of the compiled step, so resuming needs only the step."""
-
-    multiplier: float  # of every learning rate
-    momentum: float = 0.95  # Muon's
-    weight_decay: float = 0.0  # Muon's
-
-
-class Layout(NamedTuple):
-    """The shape of a step's batch."""
-
-    rows: int  # over all devices
-    length: int
-    at_once: int  # rows on one device in one microbatch
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows, self.length
-
-
-def rows_at_once(devices: Devices, length: int) -> int:
-    """The default microbatch: what stays in a CPU's cache, or leaves room on a 32 GB chip at depth 24."""
-    return max(1, (1024 if devices.on_cpu else 8192) // length)
-
-
-def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, flag: str) -> Layout:
-    """Spread `rows` over the devices and microbatches. `flag` names what sets the rows, for the error message."""
-    if rows % (devices.count * (at_once or 1)):
-        each = f" x --device-batch-size {at_once}" if at_once else ""
-        raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
-    return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
-
-
-def _loss_and_gradients(
-    config: Config, devices: Devices, at_once: int, params: Params, batch: Batch
-) -> tuple[Array, Params]:
-    """The weighted loss of a batch divided by its number of targets, and the gradients, sharded as `params` are.
-
-    Weights cross between devices once, before the microbatches, and gradients once, after them.
-    """
-    specs = jax.tree.map(lambda like: like.sharding.spec, _param_shapes(config, devices))
-
-    def add_microbatch(
-        weights: Params, totals: tuple[Array, Params], micro: Batch
-    ) -> tuple[tuple[Array, Params], None]:
-        loss, sums = totals
-        body = {name: value for name, value in weights.items() if name not in ("tables", "lm_head")}
-        hidden, backward = jax.vjp(
-            lambda body, embeddings: forward(config, devices, body, micro.inputs, embeddings=embeddings)[0],
-            body,
-            _look_up(weights, micro.inputs),
-        )
-
-        def chunk_loss(lm_head: Array, hidden: Array, targets: Array, weights: Array) -> Array:
-            return (cross_entropy(logits(config, lm_head, hidden), targets) * weights).sum()
-
-        # Each chunk's gradient is taken while its logits exist, so they are neither stored nor computed twice.
-        def add_chunk(totals: tuple[Array, Array], chunk: list[Array]) -> tuple[tuple[Array, Array], Array]:
-            loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(weights["lm_head"], *chunk)
-            return (totals[0] + loss, totals[1] + d_head), d_hidden
-
-        chunks = _in_chunks(devices, hidden, micro.targets, micro.weights)
-        (loss, head), d_hidden = lax.scan(add_chunk, (loss, sums["lm_head"]), chunks)
-        d_body, d_embeddings = backward(d_hidden.reshape(hidden.shape))
-        # Scattering into float32 matters: in bfloat16, a token's gradient stops growing after 256 occurrences.
-        tables = {
-            name: sums["tables"][name].at[micro.inputs].add(d.astype(jnp.float32)) for name, d in d_embeddings.items()
-        }
-        body = jax.tree.map(jnp.add, {name: sums[name] for name in body}, d_body)
-        return (loss, body | {"tables": tables, "lm_head": head}), None
-
-    def reduce(total: Array, spec: P) -> Array:
-        return lax.psum_scatter(total, _AXIS, tiled=True) if _AXIS in spec else lax.psum(total, _AXIS)
-
-    # With check_vma off, JAX adds no sums over devices of its own.
-    @jax.shard_map(mesh=devices.mesh, in_specs=(P(), P(_AXIS)), out_specs=(P(), specs), check_vma=False)
-    def on_each_device(weights: Params, batch: Batch) -> tuple[Array, Params]:
-        count = lax.psum((batch.targets >= 0).sum(), _AXIS)
-        batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / jnp.maximum(count, 1))
-        microbatches = jax.tree.map(lambda array: array.reshape(-1, at_once, array.shape[1]), batch)
-        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape), weights)
-        (loss, sums), _ = lax.scan(functools.partial(add_microbatch, weights), zeros, microbatches)
-        return lax.psum(loss, _AXIS), jax.tree.map(reduce, sums, specs)
-
-    return on_each_device(_working_copy(devices, params), batch)
-
-
-def _state_shapes(config: Config, devices: Devices) -> State:
-    params = _param_shapes(config, devices)
-    with jax.set_mesh(devices.mesh):  # without it, JAX 0.12 forgets that the moments are split as the weights are
-        moments = jax.eval_shape(_make_optimizer(config, Rates(), devices.dtype).init, params)
-
-    def describe(like: Any) -> jax.ShapeDtypeStruct:
-        spec = like.sharding.spec if like.ndim else ()  # Adam's step counts have no sharding
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
-
-    return State(params, jax.tree.map(describe, moments))
-
-
-def _make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None, seed: int = 0) -> State:
-    """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
-    shapes = _state_shapes(config, devices)
-    params = _place(checkpoint.weights, shapes.params) if checkpoint else _init_params(config, devices, seed)
-    zeros = {
-        name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
-    }
-    return State(params, _place(checkpoint.moments if checkpoint and checkpoint.moments else zeros, shapes.moments))
-
-
-def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: Layout) -> jax.stages.Compiled:
-    """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given."""
-    optimizer = _make_optimizer(config, rates, devices.dtype)
-
-    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array]:
-        loss, gradients = _loss_and_gradients(config, devices, layout.at_once, state.params, batch)
-        updates, moments = optimizer.update(
-            gradients, state.moments, state.params, momentum=schedule.momentum, weight_decay=schedule.weight_decay
-        )
-        # Muon would blow old momentum up to a full step, even when the batch has nothing to teach.
-        multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
-        return State(jax.tree.map(lambda w, update: w + multiplier * update, state.params, updates), moments), loss
-
-    state = _state_shapes(config, devices)
-    kinds = (jnp.int32, jnp.int32, jnp.float32)
-    arrays: list[Any] = [jax.ShapeDtypeStruct(layout.shape, kind, sharding=devices.sharding(_AXIS)) for kind in kinds]
-    outputs = jax.tree.map(lambda like: like.sharding, state), devices.sharding()
-    with jax.set_mesh(devices.mesh):
-        program = jax.jit(train_step, donate_argnums=0, out_shardings=outputs)
-        return program.lower(state, Batch(*arrays), Schedule(1.0)).compile()
-
-
-@row_program
-def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch) -> tuple[Array, Array]:
-    hidden, _ = forward(config, devices, params, batch.inputs)
-    chunks = _in_chunks(devices, hidden, batch.targets)
-    losses = lax.map(lambda chunk: cross_entropy(logits(config, params["lm_head"], chunk[0]), chunk[1]), chunks)
-    return losses.reshape(batch.targets.shape), batch.targets
-
-
-def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
-    """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count."""
-    # The last entry is the size of target -1.
-    sizes = np.array([*map(len, model.tokenizer.pieces), *[0] * (len(Special._fields) + 1)])
-    count = layout.at_once * model.devices.count
-    nats = total_bytes = 0.0
-    for first in progress(range(0, len(rows), count), desc="validating", leave=False):
-        batch = make_batch(model.devices, rows[first : first + count], (count, layout.length))
-        losses, targets = map(to_host, _row_losses(model.config, model.devices, model.params, batch))
-        nats += losses[sizes[targets] > 0].sum(dtype=np.float64)
-        total_bytes += sizes[targets].sum()
-    return float(nats / (math.log(2) * max(total_bytes, 1)))
-
-
-# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in the device's kind counts.
-_PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
-_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
-
-
-def _peak_flops(devices: Devices) -> float | None:
-    """Of all the devices together, or None for a kind that is not in the table."""
-    return next((peak * 1e12 * devices.count for name, peak in _PEAK_TFLOPS.items() if name in devices.kind), None)
-
-
-_KEPT_CHECKPOINTS = 2
-
-
-def checkpoint_space(config: Config) -> int:
-    """Bytes for the checkpoints kept and the one being written. Muon has one moment for a weight, and AdamW two."""
-    return (_KEPT_CHECKPOINTS + 1) * 4 * (3 * count_params(config) - count_params(config, "matrix"))
-
-
-def note_changed_code(folder: Path, fingerprint: str) -> None:
-    if fingerprint != code_fingerprint():
-        log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
-
-
-def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Refuse to carry on in `folder` if it was made in another way."""
-    # A setting that only one side has came with a change of code, which gets a notice of its own.
-    changes = [f"{key} was {was} and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
-    if changes:
-        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
+        return main()
+    except KeyboardInterrupt:
+        message, status = "interrupted", 130
+    except (UserError, OSError) as error:
+        message = f"error: {error}"
+    except Exception as error:
+        message = traceback.format_exc()
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            cause = str(error).partition(os.linesep)[0][:300]
+            flag = "--attention-tile" if "vmem" in cause.lower() else "--device-batch-size"  # a TPU's vector memory
+            message = f"error: out of memory; lower {flag}\n{cause}"
+    print(message, file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized():
+        os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
+    sys.exit(status)
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line, and whose help shows the defaults."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
+        shown = "" if default in (None, []) else " (default: %(default)s)"
+        self.add_argument(name, type=kind, default=default, help=help + shown, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    """The type of a flag that takes a finite number, no lower than `least`."""
+
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= (value := kind(text)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"expected {'an integer' if kind is int else 'a number'} >= {least}: {text!r}")
+
+    return parse
+
+
+def add_device_flags(parser: Parser, *, hosts: bool = True) -> None:
+    parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    if not hosts:
+        return
+    env = os.environ.get
+    parser.flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
+    parser.flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
+    parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
+
+
+def training_parser(description: str | None, *, eval_every: int) -> Parser:
+    """The flags of every stage that trains."""
+    parser = Parser(description)
+    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", metavar="DIR")
+    parser.flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
+    parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
+    parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
+    tiles = [64, 128, 256, 512, 1024]
+    about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
+    parser.flag("--attention-tile", int, None, about, choices=tiles)
+    for group in ("embedding", "unembedding", "matrix", "scalar"):
+        parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
+    parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
+    parser.flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
+    parser.flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
+    parser.flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
+    parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
+    add_device_flags(parser)
+    return parser
 
 
 def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:
@@ -2323,7 +3266,7 @@ def open_inputs(
         for source in map(parse_source, [*sources, *val_sources]):
             if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
                 sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation, lenient=False))
-        raise SystemExit(0)
+        raise _Done(0)
     if not (args.parent and args.out):
         raise UserError("--from and --out are required")
     start_jax(args)
@@ -2331,460 +3274,3 @@ def open_inputs(
     fetch_sources(val_sources)
     # Without --val-data, part of the data is held out, so that changes what is trained on.
     return parent, fetch_sources(sources) + ("" if val_sources else " less a held-out part")
-
-
-# These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
-_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
-_NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
-_NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
-
-
-class Run:
-    """The bookkeeping of a training run: its folder, resuming, metrics, the progress bar and saving.
-
-        with Run(args, "sft", parent, data=fingerprint) as run:     # exits here if the run has finished before
-            state = run.start(...)
-            for step in run.steps():
-                state, loss = train_step(state, ...)
-                run.record(state, loss)
-            run.note(val_bpb=...)
-
-    Steps are counted from 0 in the loop. In files and messages, step N is the state after N updates.
-    """
-
-    def __init__(self, args: argparse.Namespace, stage: str, parent: Checkpoint | None, data: str) -> None:
-        self._args, self._stage, self._parent, self._folder = args, stage, parent, args.out
-        flags = {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in _NOT_RECIPE}
-        self._recipe = {
-            "the stage": stage,
-            "the data": data,
-            "the parent checkpoint": parent and parent.fingerprint,
-        } | flags
-        self._cleanup = contextlib.ExitStack()
-        self._line: dict[str, Any] = {}  # the newest step's metrics, written once nothing more can be added
-        self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
-        self._saving: Future[None] | None = None
-        self._signals: list[int] = []
-        self._resumed: Checkpoint | None = None
-
-    def __enter__(self) -> "Run":
-        folder, parent = self._folder, self._args.parent
-        sources = [path.resolve().parent for path in _checkpoint_folders(parent)] if parent else []
-        if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
-            raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
-        if is_first_host() and not self._args.overwrite and not _checkpoint_folders(folder):
-            # A run of ours that died before its first save has a lock file and no summary.
-            found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
-            if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
-                raise UserError(f"{found[0]} is not from a run that can resume; choose another --out, or --overwrite")
-        with contextlib.ExitStack() as cleanup:
-            if is_first_host():
-                cleanup.enter_context(lock_folder(folder))
-            if _checkpoint_folders(folder) and not self._args.overwrite:
-                self._resumed = load_checkpoint(folder, moments=True)
-                check_same_recipe(folder, self._resumed.run["recipe"], self._recipe)
-                note_changed_code(folder, self._resumed.run["code"])
-                if self._resumed.run["step"] == self._resumed.run["steps"] and (folder / "summary.json").exists():
-                    log(f"{self._stage}: {folder} is finished; nothing to do")
-                    raise SystemExit(0)
-            self._cleanup = cleanup.pop_all()
-        return self
-
-    def start(
-        self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
-    ) -> State:
-        """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
-        self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
-        self._steps, self._tokens = steps, layout.rows * layout.length
-        fresh: dict[str, Any] = {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
-        resumed = self._resumed.run if self._resumed else fresh
-        check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
-        self.step, self._line, self._seconds = resumed["step"], resumed["line"], resumed["seconds"]
-        log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
-        if self.step:
-            log(f"resuming from step {self.step}")
-        state = _make_state(config, devices, self._resumed or self._parent, self._args.seed)
-        self._resumed = self._parent = None
-        _on_any_host(False)  # every host has read the folder before the first one changes it
-        if is_first_host():
-            self._prepare_folder()
-        self._writer = self._cleanup.enter_context(ThreadPoolExecutor(1))
-        return state
-
-    def _prepare_folder(self) -> None:
-        """Check for space, and remove whatever lies past the step that the run starts from."""
-        held = sum(file.stat().st_size for folder in _step_folders(self._folder) for file in folder.iterdir())
-        needed, free = checkpoint_space(self._config), shutil.disk_usage(self._folder).free
-        if free + held < needed:
-            sizes = f"{needed / 1e9:.2f} GB, but only {(free + held) / 1e9:.2f} GB are free"
-            raise UserError(f"the checkpoints in {self._folder} need {sizes}; make room, or choose another --out")
-        (self._folder / "summary.json").unlink(missing_ok=True)
-        for folder in _step_folders(self._folder):
-            if not 0 < int(folder.name[5:]) <= self.step or not (folder / _MARKER).exists():
-                _remove_checkpoint(folder)
-        path = self._folder / "metrics.jsonl"
-        # The checkpoint carries its own step's line, so only those before it are kept.
-        earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self.step - 1)] if path.exists() else []
-        with write_atomically(path) as file:
-            file.writelines(earlier)
-        self._metrics = self._cleanup.enter_context(path.open("a", buffering=1))
-
-    def steps(self) -> Iterator[int]:
-        """The steps left to take. Meanwhile SIGTERM and Ctrl-C wait for the step's end; a second Ctrl-C does not."""
-
-        def on_signal(number: int, _: object) -> None:
-            self._signals.append(number)
-            if self._signals.count(signal.SIGINT) > 1:
-                raise KeyboardInterrupt
-
-        with contextlib.ExitStack() as handlers:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    handlers.callback(signal.signal, number, signal.signal(number, on_signal))
-            look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
-            self._bar = progress(total=self._steps, initial=self.step, desc=self._stage, bar_format=look)
-            handlers.enter_context(self._bar)
-            self._clock = self._saved_at = self._printed_at = time.monotonic()
-            yield from range(self.step, self._steps)
-        if _on_any_host(bool(self._signals))[0]:  # one came during the last save
-            self._stop()
-
-    def record(self, state: State, loss: Array, **metrics: float) -> None:
-        """Log the step just taken, save if it is time, and stop if told to."""
-        self._settle()  # the step before: reading this one's loss now would leave the devices idle
-        self.step += 1
-        self._pending = loss, metrics
-        if self._saving and self._saving.done():
-            self._saving.result()
-        overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
-        stop, overdue = _on_any_host(bool(self._signals), overdue)
-        every = self._args.save_every
-        if stop or overdue or self.step == self._steps or (every > 0 and self.step % every == 0):
-            self._save(state, wait=stop or self.step == self._steps)
-        if stop:
-            self._stop()
-
-    def due(self, every: int) -> bool:
-        """Whether something done every `every` steps is due now. Follow it with `note`, so that it is not timed."""
-        if every <= 0 or not self.step or self.step % every:
-            return False
-        self._settle()
-        return True
-
-    def note(self, **metrics: Any) -> None:
-        """Add the results of an evaluation to the newest step's line."""
-        self._line |= metrics
-        for name, value in metrics.items():
-            shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
-            log(f"step {self.step}: {name}{shown}")
-        self._clock = time.monotonic()
-
-    def model(self, state: State) -> Model:
-        return _make_model(self._config, self._tokenizer, self._devices, state.params)
-
-    def _stop(self) -> NoReturn:
-        self._write_line()
-        log(f"stopped at step {self.step} and saved; run the same command again to carry on")
-        raise SystemExit(128 + (self._signals or [signal.SIGTERM])[0])
-
-    def _settle(self) -> None:
-        """Wait for the newest step, and make its line."""
-        if not self._pending:
-            return
-        loss, metrics = float(self._pending[0]), self._pending[1]
-        self._pending = None
-        if self.step > 1:
-            self._write_line()
-        if not math.isfinite(loss):
-            raise UserError(
-                f"the loss is {loss} at step {self.step}; earlier checkpoints are kept. Lower the learning rates."
-            )
-        now = time.monotonic()
-        seconds, self._clock = now - self._clock, now
-        self._seconds += seconds
-        speed = self._tokens / seconds
-        self._line = {"step": self.step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self._line
-        status = [
-            f"loss {loss:.4f}",
-            *(f"{name} {value:.3f}" for name, value in metrics.items()),
-            f"{speed:,.0f} tokens/s",
-        ]
-        if peak := _peak_flops(self._devices):
-            self._line["mfu"] = speed * flops_per_token(self._config) / peak
-            status.append(f"MFU {self._line['mfu']:.1%}")
-        self._bar.set_postfix_str(", ".join(status), refresh=False)
-        self._bar.update()
-        if self._bar.disable and (now - self._printed_at >= 10 or self.step in (1, self._steps)):
-            left = tqdm.format_interval((self._steps - self.step) * self._seconds / self.step)
-            log(f"step {self.step}/{self._steps}: {', '.join(status)}, {left} left")
-            self._printed_at = now
-
-    def _write_line(self) -> None:
-        if is_first_host():
-            self._metrics.write(json.dumps(self._line) + "\n")
-        self._line = {}
-
-    def _save(self, state: State, wait: bool) -> None:
-        self._settle()
-        if self._saving:
-            self._saving.result()
-        # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
-        moments = state.moments if self.step < self._steps or self._stage == "pretrain" else {}
-        # One array at a time, so that no device ever holds the whole state.
-        arrays = [{name: to_host(array) for name, array in _named(tree).items()} for tree in (state.params, moments)]
-        run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe}
-        run |= {"code": code_fingerprint(), "line": dict(self._line), "seconds": self._seconds}
-        if is_first_host():
-            os.fsync(self._metrics.fileno())
-            checkpoint = Checkpoint(self._config, self._tokenizer, self._base, arrays[0], arrays[1], run)
-            self._saving = self._writer.submit(self._write_checkpoint, checkpoint)
-            if wait:
-                self._saving.result()
-        self._clock = self._saved_at = time.monotonic()
-
-    def _write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        save_checkpoint(self._folder / f"step_{checkpoint.run['step']:06d}", checkpoint)
-        for folder in _step_folders(self._folder)[_KEPT_CHECKPOINTS:]:
-            _remove_checkpoint(folder)
-
-    def __exit__(self, error: object, *_: object) -> None:
-        with self._cleanup:
-            if error is None and is_first_host():
-                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._steps * self._tokens}
-                summary |= {"seconds": self._seconds, "devices": str(self._devices), "config": asdict(self._config)}
-                summary |= {"params": count_params(self._config), "jax": jax.__version__, "last": self._line}
-                self._write_line()
-                for folder in _step_folders(self._folder)[1:]:
-                    _remove_checkpoint(folder)
-                write_json(self._folder / "summary.json", summary)
-                log(f"{self._stage}: finished; the model is in {self._folder}")
-
-
-# ======================================================================================================================
-# 11. Generation
-# ======================================================================================================================
-
-
-class Sampling(NamedTuple):
-    max_tokens: int = 256  # the calculator's tokens count too
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    seed: int | tuple[int, ...] = 0
-
-
-class Reply(NamedTuple):
-    tokens: list[int]  # with the end token, if the model wrote one
-    sampled: list[bool]  # False where the calculator's result was forced in
-
-
-def _sample(scores: Array, settings: Array, noise: Array) -> Array:
-    """A token for each row of `scores` (B, V). `settings` (B, 3) are data, so that changing them compiles nothing."""
-    temperature, top_k, top_p = settings.T[:, :, None]
-    best = scores.max(axis=-1, keepdims=True)
-    odds = jnp.exp((scores - best) / jnp.maximum(temperature, 1e-6))
-
-    def lowest_kept(amounts: Array, enough: Array) -> Array:
-        """The highest score such that the amounts at or above it are enough. Bisection is far faster than a sort."""
-
-        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bounds[0] + bounds[1]) / 2
-            holds = jnp.where(scores >= middle, amounts, 0).sum(axis=-1, keepdims=True) >= enough
-            return jnp.where(holds, middle, bounds[0]), jnp.where(holds, bounds[1], middle)
-
-        return lax.fori_loop(0, 30, halve, (jnp.full_like(best, -_SOFT_CAP - 1), best + 1e-3))[0]
-
-    def keep(odds: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
-        return lax.cond(wanted.any(), lambda: jnp.where(scores >= lowest_kept(amounts, enough), odds, 0), lambda: odds)
-
-    def draw_token() -> Array:
-        kept = keep(odds, top_k > 0, jnp.ones(()), top_k)
-        kept = keep(kept, top_p < 1, kept, jnp.maximum(top_p, 1e-9) * kept.sum(axis=-1, keepdims=True))
-        cumulative = jnp.where(kept > 0, jnp.cumsum(kept, axis=-1), -1)
-        return jnp.argmax(cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True), axis=-1)
-
-    return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
-
-
-def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
-    """A CPU finds the best few tokens much faster than it bisects, so with a small top-k only those go on."""
-    temperature, top_k, _ = settings.T
-
-    def among_best() -> Array:
-        best, tokens = lax.top_k(scores, 64)
-        best = jnp.where(jnp.arange(64) < top_k[:, None], best, -jnp.inf)
-        return tokens[jnp.arange(len(tokens)), _sample(best, settings.at[:, 1].set(0), noise)]
-
-    is_small = (temperature > 0) & (top_k > 0) & (top_k <= 64)
-    return lax.cond(is_small.all(), among_best, lambda: _sample(scores, settings, noise))
-
-
-@row_program
-def prefill(config: Config, devices: Devices, params: Params, tokens: Array) -> Cache:
-    """The cache of right-padded `tokens` (B, T)."""
-    return forward(config, devices, params, tokens)[1]
-
-
-@row_program
-def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies: int = 1, capacity: int = 0) -> Cache:
-    """Repeat each row of a cache, and make room for `capacity` positions."""
-
-    def widen(array: Array) -> Array:
-        room = [(0, 0)] * array.ndim
-        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1])
-        return jnp.pad(jnp.repeat(array, copies, axis=0), room)
-
-    return jax.tree.map(widen, cache)
-
-
-def _transposed(params: Params) -> Params:
-    """A CPU multiplies a few rows much faster by a matrix that is stored (in, out). Doing this twice undoes it."""
-    return params | jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
-
-
-def _is_cpu_batch(devices: Devices, rows_on_each: int) -> bool:
-    """Whether decoding takes the measures that pay only for several rows on a CPU."""
-    return devices.on_cpu and rows_on_each > 1
-
-
-@functools.partial(row_program, donate=[3])
-def _decode(
-    config: Config, devices: Devices, params: Params, cache: Cache, plan: Array, noise: Array, settings: Array
-) -> tuple[Cache, Array]:
-    """Take a burst of N steps without the host, and return the new tokens (B, N), with -1 past each row's last.
-
-    A row of `plan` holds a token, its position, how many more the row may take, and N tokens to force (-1 to sample).
-    A row pauses after an end token or a calculator call, for the host to deal with.
-    """
-    special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))
-    pauses = jnp.array([*special.ends, special.python_end])
-    (token, position, allowed), forced = plan[:, :3].T, plan[:, 3:]
-
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, running, token, cache, written = carry
-        # `stream` transposed them. Undoing that here folds into the products, and moves no data.
-        weights = _transposed(params) if _is_cpu_batch(devices, len(plan)) else params
-        # A paused row writes junk past its end, which is overwritten before anything sees it.
-        hidden, cache = forward(config, devices, weights, token[:, None], (cache, position + index))
-        scores = logits(config, weights["lm_head"], hidden)[:, 0]
-        drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, settings, noise[:, index])
-        token = jnp.where(forced[:, index] >= 0, forced[:, index], drawn)
-        written = written.at[:, index].set(jnp.where(running, token, -1))
-        return index + 1, running & (index + 1 < allowed) & ~jnp.isin(token, pauses), token, cache, written
-
-    start = 0, allowed > 0, token, cache, jnp.full_like(forced, -1)
-    return lax.while_loop(lambda carry: (carry[0] < forced.shape[1]) & carry[1].any(), step, start)[3:]
-
-
-def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
-    """The tokens to force after a reply that ends in <|python_end|>."""
-    special = tokenizer.special
-    opening = next((at for at in range(len(reply) - 2, -1, -1) if reply[at] >= special.bos), None)
-    if opening is None or reply[opening] != special.python_start:
-        return []
-    result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
-    return [] if result is None else [special.output_start, *tokenizer.encode(result), special.output_end]
-
-
-def stream(
-    model: Model, prompts: dict[int, list[int]], sampling: Sampling, samples: int = 1, burst: int = 4
-) -> Iterator[list[Reply]]:
-    """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
-
-    A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
-    All hosts call this together, and all get every reply.
-    """
-    config, tokenizer, devices, params = model
-    special, limit = tokenizer.special, sampling.max_tokens
-    padded_rows = devices.count << (math.ceil(len(prompts) / devices.count) - 1).bit_length()
-    longest = max(map(len, prompts.values()))
-    tokens = np.zeros((padded_rows, bucket(longest)), np.int32)
-    for row, prompt in enumerate(prompts.values()):
-        tokens[row, : len(prompt)] = prompt
-    cache = prefill(config, devices, params, *split_rows(devices, tokens))
-    B, capacity = padded_rows * samples, bucket(longest + limit)
-    if _is_cpu_batch(devices, B // devices.count):
-        # A step reads the whole cache, so it starts small and grows. Each size is another program to compile.
-        params, capacity = _transposed(params), bucket(longest + min(limit, 32))
-    cache = _widen(config, devices, {}, cache, copies=samples, capacity=capacity)
-
-    chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
-    (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
-    starts = [prompt for prompt in prompts.values() for _ in range(samples)]
-    seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
-    randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
-    replies = [Reply([], []) for _ in starts]
-    forced: list[list[int]] = [[] for _ in starts]
-    running = list(range(len(starts)))
-    while running:
-        plan, noise = np.zeros((B, 3 + burst), np.int32), np.zeros((B, burst), np.float32)
-        for row in running:
-            done = len(replies[row].tokens)
-            last = (replies[row].tokens or starts[row])[-1]
-            plan[row] = [last, len(starts[row]) + done - 1, limit - done, *(forced[row] + [-1] * burst)[:burst]]
-            noise[row] = randoms[row][done : done + burst]
-        if (needed := int((plan[:, 1] + np.minimum(plan[:, 2], burst)).max())) > cache.tokens.shape[1]:
-            cache = _widen(config, devices, {}, cache, capacity=bucket(needed))
-        cache, written = _decode(config, devices, params, cache, *split_rows(devices, plan, noise), settings)
-        for row, new in zip(running, to_host(written)[running].tolist(), strict=True):
-            new = [token for token in new if token >= 0]
-            replies[row].tokens.extend(new)
-            replies[row].sampled.extend(at >= len(forced[row]) for at in range(len(new)))
-            is_call = new[-1] == special.python_end
-            forced[row] = _tool_output(tokenizer, replies[row].tokens) if is_call else forced[row][len(new) :]
-        running = [
-            row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in special.ends
-        ]
-        yield replies
-
-
-def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
-    """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
-    config, devices = model.config, model.devices
-    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
-    token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
-    batches: list[list[int]] = []
-    while left := order[sum(map(len, batches)) :]:
-        prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
-        most, room = (64 // samples, 2**29) if devices.on_cpu else (64, 5 * 2**30)
-        fitting = max(1, min(most, room // prompt_bytes))
-        batches.append(left[: devices.count << (fitting.bit_length() - 1)])
-
-    results: dict[int, list[Reply]] = {}
-    give_up = threading.Event()
-
-    def finish(batch: list[int]) -> int:
-        for replies in stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16):
-            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
-            if give_up.is_set():
-                break
-        return len(batch)
-
-    # Most of a step on a CPU uses one core, so two batches run at a time.
-    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar, ThreadPoolExecutor(2) as pool:
-        try:
-            for count in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
-                bar.update(count)
-        finally:
-            give_up.set()  # or Ctrl-C would wait for whole batches
-    return [results[index] for index in range(len(prompts))]
-
-
-def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
-    """The chance that at least one of k samples is right, for k = 1, 2, 4..., by the estimator of arXiv 2107.03374."""
-    n = len(verdicts[0])
-    sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
-    missed = {k: sum(math.comb(n - sum(group), k) for group in verdicts) / math.comb(n, k) for k in sizes}
-    return {f"pass@{k}": 1 - missed[k] / len(verdicts) for k in sizes}
-
-
-def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:
-    """Greedy replies to the openings of a few conversations, for a person to read."""
-    openings = [next(turn for turn in row.messages if turn["role"] == "user") for row in conversations]
-    openings = [turn for turn in openings if len(turn["content"]) < 400]
-    openings = openings[:: max(1, len(openings) // count)][:count]
-    replies = generate(model, [model.tokenizer.prompt([turn]) for turn in openings], Sampling(48, temperature=0))
-    return [
-        f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}"
-        for turn, (reply,) in zip(openings, replies, strict=True)
-    ]

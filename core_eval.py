@@ -261,7 +261,7 @@ def _score_batch(model: common.Model, rows: list[list[Option]], shape: tuple[int
     ]
 
 
-def _score(model: common.Model, at_once: int | None, rows: list[list[Option]]) -> list[list[Score]]:
+def _score(model: common.Model, microbatch: int | None, rows: list[list[Option]]) -> list[list[Score]]:
     """Score rows in batches of one bucket. Every host makes the same batches."""
     buckets = {at: common.bucket(max(len(option.tokens) for option in row)) for at, row in enumerate(rows) if row}
     # Rows with tails of like length finish together.
@@ -269,17 +269,17 @@ def _score(model: common.Model, at_once: int | None, rows: list[list[Option]]) -
     scores: dict[int, list[Score]] = {}
     with common.progress(total=len(order), desc="scoring", leave=False, delay=2) as bar:
         for length, members in itertools.groupby(order, buckets.__getitem__):
-            size = model.devices.count * (at_once or common.rows_at_once(model.devices, length))
+            size = model.devices.count * (microbatch or common.rows_at_once(model.devices, length))
             while batch := list(itertools.islice(members, size)):
                 scores.update(zip(batch, _score_batch(model, [rows[at] for at in batch], (size, length)), strict=True))
                 bar.update(len(batch))
     return [scores.get(at, []) for at in range(len(rows))]
 
 
-def _scorer(model: common.Model, at_once: int | None) -> Scorer:
+def _scorer(model: common.Model, microbatch: int | None) -> Scorer:
     tokenizer = model.tokenizer
     return Scorer(
-        lambda text: [tokenizer.special.bos, *tokenizer.encode(text)], functools.partial(_score, model, at_once)
+        lambda text: [tokenizer.special.bos, *tokenizer.encode(text)], functools.partial(_score, model, microbatch)
     )
 
 
@@ -433,8 +433,8 @@ def _bpb_job(args: argparse.Namespace, checkpoint: common.Checkpoint) -> _Job:
     rows = corpus.first_rows(tokens, context, checkpoint.base.packing)
 
     def run(model: common.Model) -> _Result:
-        at_once = args.device_batch_size or common.rows_at_once(model.devices, context)
-        layout = common.Layout(at_once * model.devices.count, context, at_once)
+        microbatch = args.device_batch_size or common.rows_at_once(model.devices, context)
+        layout = common.Layout(microbatch * model.devices.count, context, microbatch)
         return _Result(common.bits_per_byte(model, rows, layout), len(rows), len(rows))
 
     return _Job({"data": corpus.fingerprint, "rows": len(rows)}, run)
@@ -727,6 +727,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     if args.report:

@@ -40,6 +40,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or _MIXTURE, args.val_data or (() if args.data else _VALIDATION)

@@ -15,7 +15,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -34,6 +34,11 @@ _SHAPE = {
     "kv_heads": None,
     "max_seq_len": 2048,
     "window_pattern": "SSSL",
+}
+_PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --without can drop
+# Every number in Config that has a default gets a flag, and so does one that you add.
+_NUMBERS: dict[str, Any] = {
+    field.name: field.default for field in fields(Config) if type(field.default) in (int, float)
 }
 _PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
 
@@ -60,13 +65,24 @@ def _make_config(
     return Config(depth, heads * head_dim, heads, kv_heads or heads, context, vocab_size, window_pattern.upper())
 
 
+def _with_architecture(args: argparse.Namespace, config: Config) -> Config:
+    given: dict[str, Any] = {
+        name: value for name in (*_NUMBERS, "optimizer") if (value := getattr(args, name)) is not None
+    }
+    dropped: dict[str, Any] = {part.replace("-", "_"): 0.0 if part == "soft-cap" else False for part in args.without}
+    if both := given.keys() & dropped.keys():
+        raise UserError(f"--without drops {both.pop()}, and another flag sets it; give one of the two")
+    return replace(config, **given | dropped)
+
+
 def _plan(args: argparse.Namespace, config: Config) -> _Plan:
     """Carry the settings that were tuned at depth 12 over to this model."""
 
     def tokens_for(config: Config) -> int:
         return int(args.target_param_data_ratio * common.count_params(config, "matrix", "lm_head"))
 
-    reference = _make_config(12, args.aspect_ratio, config.head_dim, None, config.context, config.vocab_size, "L")
+    heads = math.ceil(12 * args.aspect_ratio / config.head_dim)
+    reference = replace(config, depth=12, width=heads * config.head_dim, heads=heads, kv_heads=heads)
     growth = tokens_for(config) / tokens_for(reference)
     # The best batch grows as tokens^0.383 (arXiv 2505.13738), and the rates as its square root.
     best = 2 ** round(math.log2(common.REFERENCE_BATCH * growth**0.383))
@@ -96,23 +112,27 @@ def _schedule(args: argparse.Namespace, plan: _Plan, step: int) -> common.Schedu
     )
 
 
-def _batches(corpus: common.Corpus, packing: str, layout: common.Layout, seed: int, first: int) -> Iterator[list[Row]]:
+def _batches(
+    corpus: common.Corpus, packing: str, layout: common.Layout, seed: int, first: int, refill: int | None = None
+) -> Iterator[list[Row]]:
     """The rows of each step from `first` on. They depend on nothing but the step, and hold views of the files."""
     if packing == "keep":
         windows = math.ceil(corpus.size / layout.length)
         for step in itertools.count(first):
             yield [corpus.window(index, layout.length) for index in common.draw(windows, layout.rows, step, seed)]
     documents = itertools.chain.from_iterable(itertools.repeat(corpus))
-    rows = itertools.islice(common.best_fit(documents, layout.length + 1, crop=True), first * layout.rows, None)
+    packed = common.best_fit(documents, layout.length + 1, crop=True, refill=refill)
+    rows = itertools.islice(packed, first * layout.rows, None)
     while True:
         yield list(itertools.islice(rows, layout.rows))
 
 
-def _describe_data(corpus: common.Corpus, packing: str, length: int, tokens: int) -> str:
+def _describe_data(corpus: common.Corpus, packing: str, length: int, tokens: int, refill: int | None = None) -> str:
     kept = 1.0
     if packing == "crop":  # judged by the first 20,000 documents
         sample = list(itertools.islice(corpus, 20_000))
-        packed = sum(len(piece.tokens) for row in common.best_fit(sample, length + 1, crop=True) for piece in row)
+        rows = common.best_fit(sample, length + 1, crop=True, refill=refill)
+        packed = sum(len(piece.tokens) for row in rows for piece in row)
         kept = packed / sum(len(document.tokens) for document in sample)
     epochs = tokens / (kept * corpus.size)
     return f"data: {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; {epochs:.2f} epochs"
@@ -127,10 +147,12 @@ def _samples(model: common.Model) -> list[str]:
 def _describe_plan(config: Config, plan: _Plan) -> str:
     tokens = plan.steps * plan.total_batch_size
     flops = tokens * common.flops_per_token(config)
+    changed = [f.name for f in fields(Config) if f.default not in (MISSING, getattr(config, f.name))]
+    changes = "".join(f", {name}={getattr(config, name)}" for name in changed)
     return (
         f"model: depth {config.depth}, width {config.width}, {config.heads} heads of {config.head_dim} "
         f"({config.kv_heads} key/value), context {config.context}, vocabulary {config.vocab_size:,}, "
-        f"windows {config.window_pattern}; {common.count_params(config):,} parameters\n"
+        f"windows {config.window_pattern}{changes}; {common.count_params(config):,} parameters\n"
         f"plan: {plan.steps:,} steps of {plan.total_batch_size:,} tokens = {tokens:,} tokens, "
         f"{flops:.3g} FLOPs; rates x {plan.lr_scale:.3f}, decay {plan.weight_decay:.3f}"
     )
@@ -175,7 +197,7 @@ def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layou
         f"disk: {common.checkpoint_space(config) / 1e9:.2f} GB for checkpoints while training, "
         f"and {2 * plan.steps * plan.total_batch_size / 1e9:.2f} GB for one epoch of kept tokens",
         f"padding: a TPU's matrix unit of {unit} x {unit} pads {', '.join(padded) or 'nothing'}",
-        f"step: {layout.rows} rows, {layout.at_once} at once on each of {devices}",
+        f"step: {layout.rows} rows, {layout.microbatch} at once on each of {devices}",
     ]
     print(*lines, sep="\n", flush=True)
     log("compiling the step; for a large model that takes minutes")
@@ -307,10 +329,18 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag(
         "--window-pattern", str.upper, None, "Short and Long attention, repeated over the layers (default: SSSL)"
     )
+    parser.flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
+    for name, default in _NUMBERS.items():
+        about = f"see Config in common.py (default: {default:g})"
+        parser.flag(
+            f"--{name.replace('_', '-')}", common.at_least(min(0, default), type(default)), None, about, metavar="N"
+        )
+    about = "of the layers' matrices (default: muon); adamw's --matrix-lr is 0.003 by default"
+    parser.flag("--optimizer", str, None, about, choices=["muon", "adamw"])
     parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
     parser.flag("--target-param-data-ratio", common.at_least(0.001, float), 12.0, "tokens to train on, per parameter")
     parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
-    parser.flag("--weight-decay", amount, 0.28, "Muon's, before scaling")
+    parser.flag("--weight-decay", amount, 0.28, "of the layers' matrices, before scaling")
     parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
     parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
     parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
@@ -345,9 +375,14 @@ def _inherit_shape(args: argparse.Namespace, parent: Config) -> Config:
     if common.round_up(parent.depth * args.aspect_ratio, parent.head_dim) != parent.width:
         raise UserError(f"--aspect-ratio must give a width of {parent.width}, as in --from, or be left out")
     context, pattern = args.max_seq_len or parent.context, args.window_pattern or parent.window_pattern
-    return replace(parent, context=context, window_pattern=pattern)
+    config = _with_architecture(args, replace(parent, context=context, window_pattern=pattern))
+    for name in {field.name for field in fields(Config)} - {"context", "window_pattern", "short_window"}:
+        if getattr(config, name) != getattr(parent, name):
+            raise UserError(f"{name} is {getattr(parent, name)} in --from, and cannot change; leave its flag out")
+    return config
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     if args.import_nanochat:
@@ -364,11 +399,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         vocab_size = corpus.tokenizer.vocab_size if corpus else args.vocab_size
         shape = args.depth, args.aspect_ratio, args.head_dim, args.kv_heads, args.max_seq_len
-        config = _make_config(*shape, vocab_size, args.window_pattern)
+        config = _with_architecture(args, _make_config(*shape, vocab_size, args.window_pattern))
     plan = _plan(args, config)
-    base = common.Base(
-        plan.total_batch_size, (parent.base.rates if parent else common.Rates()).with_flags(args), args.packing
-    )
+    defaults = parent.base.rates if parent else common.Rates().suited_to(config)
+    base = common.Base(plan.total_batch_size, defaults.with_flags(args), args.packing)
     rates = base.rates.scaled(plan.lr_scale)
     chips = _target_devices(args.target) if args.target else None
     devices = common.choose_devices(config.head_dim, args.dtype, chips, args.attention_tile)
@@ -377,14 +411,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.dry_run or not corpus:
         return _dry_run(config, devices, rates, layout, plan)
 
-    val_tokens = args.eval_tokens or 40 * plan.total_batch_size
-    val_rows = common.Corpus(args.data, "val").first_rows(val_tokens, config.context, args.packing)
-    with common.Run(args, "pretrain", parent, data=corpus.fingerprint) as run:
+    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or 40 * plan.total_batch_size
+    with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
+        refill = run.rule("refill", 128, formerly=1)  # documents that cropping's buffer takes at a time
+        val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)
         log(_describe_plan(config, plan))
-        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size))
+        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size, refill))
         state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)
         train_step = common.compile_train_step(config, devices, rates, layout)
-        batches = _batches(corpus, args.packing, layout, args.seed, first=run.step)
+        batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
         for step in run.steps():
             if run.due(args.eval_every):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))

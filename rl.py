@@ -70,6 +70,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
@@ -77,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype, tile=args.attention_tile)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
-    rates, peak = _RATES.with_flags(args), common.tuning_peak(args, base.total_batch_size)
+    rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step * args.num_samples
 
     def layout_for(length: int) -> common.Layout:

@@ -228,7 +228,7 @@ train() {
         for flag in --attention-tile --dtype; do # so that what is checked is what will train
             if [[ ${PRETRAIN_FLAGS:-} =~ ${flag}[\ =]+([a-z0-9]+) ]]; then check+=("$flag" "${BASH_REMATCH[1]}"); fi
         done
-        script tests/bench/hardware "${check[@]}"
+        script tools/check "${check[@]}"
     fi
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
@@ -254,7 +254,7 @@ PRESET=${1:-demo}
 [ $# = 0 ] || shift
 case $PRESET in
     setup) setup; exit ;;
-    check) setup; script tests/bench/hardware "$@"; exit ;;
+    check) setup; script tools/check "$@"; exit ;;
     test) run_tests "$@"; exit ;;
     test-tpu) test_tpu "$@"; exit ;;
     -h | --help | help) sed -n '2,/^set /s/^# \{0,1\}//p' "$HERE/run.sh"; exit ;;

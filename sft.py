@@ -31,13 +31,14 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or _MIXTURE, args.val_data or (() if args.data else _VALIDATION)
     parent, data = common.open_inputs(args, sources, val_sources)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.choose_devices(config.head_dim, args.dtype, tile=args.attention_tile)
-    rates, peak = _RATES.with_flags(args), common.tuning_peak(args, base.total_batch_size)
+    rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step
 
     def layout_for(length: int) -> common.Layout:

@@ -330,6 +330,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+@common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     given = common.load_tokenizer(args.tokenizer) if args.tokenizer else None

@@ -85,5 +85,5 @@ def random_checkpoint(tokenizer=None, seed=0, scale=0.1, **shape):
 def make_model(checkpoint, count=1, dtype="float32"):
     """A model on the first `count` CPU devices."""
     devices = cpu_devices(count, dtype)
-    params = common._make_state(checkpoint.config, devices, checkpoint).params
-    return common._make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+    params = common.make_state(checkpoint.config, devices, checkpoint).params
+    return common.make_model(checkpoint.config, checkpoint.tokenizer, devices, params)

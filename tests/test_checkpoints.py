@@ -96,7 +96,7 @@ def test_a_newer_format_is_refused_and_not_called_damaged(folder):
 def test_the_stored_files_of_format_1_open_whole():
     """These files must never be written again: they stand for what users have stored."""
     checkpoint = common.load_checkpoint(VERSION_1 / "base", moments=True)
-    state = common._make_state(checkpoint.config, support.cpu_devices(), checkpoint)
+    state = common.make_state(checkpoint.config, support.cpu_devices(), checkpoint)
     for name, tree in {"weights": state.params, "moments": state.moments}.items():
         (path,) = VERSION_1.glob(f"base/step_*/{name}.npz")
         np.testing.assert_equal({key: np.asarray(x) for key, x in common._named(tree).items()}, dict(np.load(path)))

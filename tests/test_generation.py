@@ -320,8 +320,8 @@ def rollout_batch(model, groups):
 
 
 def train_on(model, batch):
-    params = common._make_state(CONFIG, model.devices, with_weights(common._named(jax.device_get(model.params)))).params
-    return jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))(CONFIG, model.devices, 2, params, batch)
+    params = common.make_state(CONFIG, model.devices, with_weights(common._named(jax.device_get(model.params)))).params
+    return jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))(CONFIG, model.devices, 2, params, batch)
 
 
 def said(text):

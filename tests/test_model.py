@@ -11,12 +11,12 @@ import support
 
 import common
 
-_loss_and_gradients = jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))
+_loss_and_gradients = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))
 
 
 def gradients_of(checkpoint, devices, tokens):
     """The mean loss of rows of tokens in one microbatch, and its gradients by name."""
-    params = common._make_state(checkpoint.config, devices, checkpoint).params
+    params = common.make_state(checkpoint.config, devices, checkpoint).params
     batch = common.make_batch(devices, [[common.Example(row)] for row in tokens], tokens[:, 1:].shape)
     loss, gradients = _loss_and_gradients(checkpoint.config, devices, len(tokens) // devices.count, params, batch)
     return float(loss), common._named(jax.device_get(gradients))
@@ -46,7 +46,7 @@ def test_windows_repeat_the_pattern_and_end_long(depth, context, pattern, window
 def fresh():
     config = common.Config(3, 256, 16, 8, 64, 265, "SL")
     return lambda count, seed: common._named(
-        jax.device_get(common._init_params(config, support.cpu_devices(count), seed))
+        jax.device_get(common.init_params(config, seed, support.cpu_devices(count)))
     )
 
 

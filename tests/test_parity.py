@@ -34,8 +34,8 @@ def logits_of(config, devices, params, inputs):
 
 
 def gradients_of(checkpoint, devices, batch):
-    params = common._make_state(checkpoint.config, devices, checkpoint).params
-    run = jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))
+    params = common.make_state(checkpoint.config, devices, checkpoint).params
+    run = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))
     loss, gradients = run(checkpoint.config, devices, 1, params, batch)
     return float(loss), common._named(jax.device_get(gradients))
 
@@ -49,7 +49,7 @@ def train(checkpoint, recorded, rows, schedules):
     config, devices, losses = checkpoint.config, support.cpu_devices(), []
     rates = common.Rates(**{name: float(recorded[name]) for name in common.Rates._fields})
     step = common.compile_train_step(config, devices, rates, common.Layout(rows.shape[1], config.context, 1))
-    state = common._make_state(config, devices, checkpoint)
+    state = common.make_state(config, devices, checkpoint)
     for tokens, schedule in zip(rows, schedules, strict=True):
         state, loss = step(state, as_batch(devices, tokens), schedule)
         losses.append(float(loss))
@@ -74,7 +74,7 @@ def seeded():
 
 def test_seeded_logits_and_gradients(seeded):
     (checkpoint, rows), devices = seeded, support.cpu_devices()
-    params = jax.device_get(common._make_state(checkpoint.config, devices, checkpoint).params)
+    params = jax.device_get(common.make_state(checkpoint.config, devices, checkpoint).params)
     scores = logits_of(checkpoint.config, devices, params, rows[0, :1, :-1])
     np.testing.assert_allclose(scores[0, -1], SEEDED["last_logits_row0"], rtol=0, atol=1e-4)
     loss, gradients = gradients_of(checkpoint, devices, as_batch(devices, rows[0]))

@@ -84,9 +84,9 @@ def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
     (tmp_path / "python").chmod(0o755)
     env = {"JAXCHAT_PYTHON": tmp_path / "python", "PRETRAIN_FLAGS": "--dtype=float32 --attention-tile 256"}
     run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, SKIP_CHECK=1, **env)
-    assert "hardware.py" not in (tmp_path / "commands").read_text()
+    assert "check.py" not in (tmp_path / "commands").read_text()
     run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
-    expected = "hardware.py --no-sweep --no-cpu --attention-tile 256 --dtype float32"
+    expected = "check.py --no-sweep --no-cpu --attention-tile 256 --dtype float32"
     assert expected in " ".join((tmp_path / "commands").read_text().split())
 
 

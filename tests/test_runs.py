@@ -51,7 +51,7 @@ def assert_agrees(one, other, origin):
 
 def fresh_weights(folder):
     config = common.load_checkpoint(folder).config
-    return common._named(common._init_params(config, support.cpu_devices(), seed=0))
+    return common._named(common.init_params(config, 0, support.cpu_devices()))
 
 
 @pytest.mark.parametrize("stage", killing.STAGES)

@@ -24,7 +24,7 @@ CONFIG = CHECKPOINT.config
 SHAPE = (16, 100)
 
 compile_once = functools.cache(common.compile_train_step)
-_loss_and_gradients = jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))
+_loss_and_gradients = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))
 
 
 def uneven_rows(seed=0):
@@ -46,7 +46,7 @@ def assert_close(found, expected, tolerance):
 
 def gradients_of(rows, count, at_once):
     devices = support.cpu_devices(count)
-    params = common._make_state(CONFIG, devices, CHECKPOINT).params
+    params = common.make_state(CONFIG, devices, CHECKPOINT).params
     loss, gradients = _loss_and_gradients(CONFIG, devices, at_once, params, common.make_batch(devices, rows, SHAPE))
     return float(loss), by_name(gradients)
 
@@ -61,7 +61,7 @@ def compiled_step(count, dtype="float32"):
 def train(count, steps, checkpoint=CHECKPOINT, dtype="float32"):
     """The state and the losses after `steps`, each of which is some rows and a schedule."""
     devices, losses = support.cpu_devices(count, dtype), []
-    state = common._make_state(CONFIG, devices, checkpoint)
+    state = common.make_state(CONFIG, devices, checkpoint)
     for rows, schedule in steps:
         state, loss = compiled_step(count, dtype)(state, common.make_batch(devices, rows, SHAPE), schedule)
         losses.append(float(loss))
@@ -147,7 +147,7 @@ def test_a_multiplier_of_zero_changes_nothing_in_the_same_program():
 
 def test_the_state_is_float32_sharded_and_donated():
     devices = support.cpu_devices(8, "bfloat16")
-    old = common._make_state(CONFIG, devices, None)
+    old = common.make_state(CONFIG, devices, None)
     new, _ = compiled_step(8, "bfloat16")(old, common.make_batch(devices, uneven_rows(), SHAPE), Schedule(1.0))
     assert all(array.is_deleted() for array in jax.tree.leaves(old))
     for part in new:

@@ -100,7 +100,10 @@ def check_training(config, devices, layout, accumulates, program):
     rows, tables = layout.rows // devices.count, len(common.param_specs(config)["tables"])
     everything = program.all_of()
     loop = program.loop_with("splash_mha") if accumulates else everything
-    yield layout.at_once * layout.length >= 4 * 2048, f"{layout.at_once} rows of {layout.length} at once on a chip"
+    yield (
+        layout.microbatch * layout.length >= 4 * 2048,
+        f"{layout.microbatch} rows of {layout.length} at once on a chip",
+    )
     kernels = [count(loop, rf"%splash_mha_{kind}\S* = .*tpu_custom_call") for kind in ("fwd", "dq", "dkv")]
     yield kernels == [config.depth] * 3, f"Splash kernels, forward and the two backward: {kernels}"
     if accumulates:
@@ -109,7 +112,7 @@ def check_training(config, devices, layout, accumulates, program):
     lookups = count(loop, r"bf16\[.* gather\("), count(loop, r"= f32\[.* scatter\(")
     yield min(lookups) >= tables, f"{lookups[0]} gathers and {lookups[1]} float32 scatters for {tables} tables"
     with jax.set_mesh(devices.mesh):
-        gradients = jax.make_jaxpr(functools.partial(common._loss_and_gradients, config, devices, layout.at_once))
+        gradients = jax.make_jaxpr(functools.partial(common.loss_and_gradients, config, devices, layout.microbatch))
         flops = product_flops(
             gradients(common._param_shapes(config, devices), batch_of(devices, rows, layout.length)).jaxpr
         )
@@ -146,8 +149,8 @@ def programs(args):
         state.params,
     )
 
-    def training(rows, length, rates, *more, accumulates=True, at_once=None):
-        layout = common.make_layout(devices, rows, length, at_once, "the batch")
+    def training(rows, length, rates, *more, accumulates=True, microbatch=None):
+        layout = common.make_layout(devices, rows, length, microbatch, "the batch")
         checks = [functools.partial(check_training, config, devices, layout, accumulates), *more]
         return functools.partial(common.compile_train_step, config, devices, rates, layout), 0, checks
 
@@ -165,12 +168,13 @@ def programs(args):
 
     rows, tuning = plan.total_batch_size // 2048, common.Rates(0.2, 0.004)
     cache = cache_of(64, 512)  # the largest that `generate` makes at depth 24
-    steps = rows_of(devices, 64, 3 + 16), *(rows_of(devices, 64, size, dtype="float32") for size in (16, 3))
+    floats = (rows_of(devices, 64, size, dtype="float32") for size in (16, 3))
+    burst = common._Burst(*[rows_of(devices, 64)] * 3, rows_of(devices, 64, 16), *floats)
     return {
         "pretrain": training(
-            rows, 2048, common.Rates().scaled(plan.lr_scale), check_cycles, at_once=args.device_batch_size
+            rows, 2048, common.Rates().scaled(plan.lr_scale), check_cycles, microbatch=args.device_batch_size
         ),
-        "decode": inference(common._decode, cache, *steps, checks=[functools.partial(check_decoding, config, cache)]),
+        "decode": inference(common._decode, cache, burst, checks=[functools.partial(check_decoding, config, cache)]),
         "prefill": inference(common.prefill, rows_of(devices, 64, 256), checks=[check_prefill]),
         "widen": inference(common._widen, cache_of(64, 256), capacity=512),
         "validation": inference(common._row_losses, batch_of(devices, 4, 2048)),

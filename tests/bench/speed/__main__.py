@@ -89,7 +89,7 @@ def time_model(args, size, matrix_rate):
     tokens, tokenizer = make_tokens(args, config.vocab_size)
     problems = common.load_conversations(common.Source("gsm8k", limit=16), tokenizer)
     prompts = [tokenizer.prompt(problem.messages[:-1]) for problem in problems]
-    job = {"config": asdict(config), "tokens": str(tokens), "new_tokens": 128}
+    job = {"config": dict(list(asdict(config).items())[:7]), "tokens": str(tokens), "new_tokens": 128}
     if "train" in args.only:
         microbatches = [tokens // config.context for tokens in args.microbatches]
         train = {"work": "train", "batch": 4096, "microbatches": microbatches, "trials": 2}

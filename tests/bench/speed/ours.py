@@ -22,7 +22,7 @@ def fresh_model(job):
     config = common.Config(**job["config"])
     devices = common.choose_devices(config.head_dim)
     tokenizer = common.load_tokenizer(Path(job["tokens"]) / "tokenizer.tiktoken")
-    return common._make_model(config, tokenizer, devices, common._init_params(config, devices, 0))
+    return common.make_model(config, tokenizer, devices, common.init_params(config, 0, devices))
 
 
 def products(job):
@@ -34,10 +34,10 @@ def products(job):
 def train(job):
     config, corpus = common.Config(**job["config"]), common.Corpus(Path(job["tokens"]), "train")
     devices = common.choose_devices(config.head_dim)
-    state = common._make_state(config, devices, None)
+    state = common.make_state(config, devices, None)
     compile_step = functools.cache(common.compile_train_step)
-    for at_once in job["microbatches"]:
-        layout = common.make_layout(devices, job["batch"] // config.context, config.context, at_once, "the batch")
+    for microbatch in job["microbatches"]:
+        layout = common.make_layout(devices, job["batch"] // config.context, config.context, microbatch, "the batch")
         batches = pretrain._batches(corpus, "crop", layout, seed=0, first=0)
 
         def run(layout=layout, batches=batches):
@@ -48,7 +48,7 @@ def train(job):
             assert jnp.isfinite(loss)
             return job["steps"] * job["batch"]
 
-        yield f"{at_once} rows at once", run
+        yield f"{microbatch} rows at once", run
 
 
 def decode(job):

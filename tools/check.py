@@ -1,6 +1,6 @@
 """Check that this machine's devices compute what they should, and then find their fastest settings. It needs no data.
 
-    python tests/bench/hardware.py [--depth 24] [--trace DIR]      # or: ./run.sh check ...
+    python tools/check.py [--depth 24] [--trace DIR]      # or: ./run.sh check ...
 
 The checks compare the fast path with plain float32 code on the same devices, and exit with status 1 if one fails.
 The sweep times the train step of a probe, which is as wide as the model of --depth but has only four layers.
@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ from common import Config, Devices, Params, UserError, log
 # Of the error's length to the reference's. Rounding stays well below these, and a wrong mask or sum goes well above.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
 SLACK = 3  # for the gradients of gates and scalars, which are sums that nearly cancel
+BYTES = common.Tokenizer([bytes([byte]) for byte in range(256)])  # nothing here reads text
 
 # ---- Checks. Each yields comparisons of what the fast path gives with what it should give.
 
@@ -49,22 +50,25 @@ class Comparison(NamedTuple):
 
 Comparisons = Iterator[Comparison]
 exactly = functools.partial(jax.default_matmul_precision, "highest")
-working_copy = jax.jit(common._working_copy, static_argnums=0)
 
 
 def plain(devices: Devices) -> Devices:
     return replace(devices, dtype="float32", attention="blocked")
 
 
+def working_copy(config: Config, devices: Devices, params: Params) -> Params:
+    return common.make_model(config, BYTES, devices, params).params
+
+
 @common.row_program
 def attend(config: Config, devices: Devices, _: Params, *arrays: Array, window: int = 0, kernel: bool = True) -> Any:
     q, k, v, d_y = (array.astype(devices.dtype) for array in arrays)
-    distance = jnp.arange(q.shape[2])[None, :, None] - jnp.arange(q.shape[2])
+    distance = jnp.arange(q.shape[2])[:, None] - jnp.arange(q.shape[2])
 
     def attention(q: Array, k: Array, v: Array) -> Array:
         if kernel:
-            return common._attention(devices, q, k, v, window)
-        return common._plain_attention(q, k, v, distance, window)
+            return common.attend(devices, q, k, v, window)
+        return jax.nn.softmax(q @ k.mT, where=(distance >= 0) & (distance <= window)) @ v
 
     y, backward = jax.vjp(attention, q, k, v)
     return y, *backward(d_y)
@@ -86,12 +90,14 @@ def random_params(config: Config, devices: Devices) -> Params:
     """Fresh weights, with noise in place of their zeros, so that every part of the model matters."""
     rng = np.random.default_rng(0)
 
-    def draw(spec: common.Spec) -> np.ndarray:
-        if len(spec.shape) == 1:
-            return np.full(spec.shape, 1.0 if spec.group == "resid" else 0.2, np.float32)
-        return rng.standard_normal(spec.shape, np.float32) * np.float32(0.5 / math.sqrt(spec.shape[1]))
+    def draw(fresh: Array, spec: common.Spec) -> Array:
+        if fresh.ndim == 1:
+            values = np.full(spec.shape, 1.0 if spec.group == "resid" else 0.2, np.float32)
+        else:
+            values = rng.standard_normal(spec.shape, np.float32) * np.float32(0.5 / math.sqrt(spec.shape[-1]))
+        return jax.make_array_from_callback(spec.shape, fresh.sharding, values.__getitem__)
 
-    return common._place(common._named(common._map_specs(draw, config)), common._param_shapes(config, devices))
+    return jax.tree.map(draw, common.init_params(config, 0, devices), common.param_specs(config))
 
 
 def random_batch(config: Config, devices: Devices, rows: int) -> common.Batch:
@@ -110,14 +116,19 @@ def summed_gradients(config: Config, devices: Devices, params: Params, batch: co
     return jax.tree.map(lambda gradient: gradient[None], jax.grad(loss)(params))
 
 
+def by_name(tree: Params) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): common.to_host(leaf) for path, leaf in leaves}
+
+
 def check_gradients(config: Config, devices: Devices) -> Comparisons:
     params, batch = random_params(config, devices), random_batch(config, devices, 4 * devices.count)
     with jax.set_mesh(devices.mesh):
-        _, found = jax.jit(common._loss_and_gradients, static_argnums=(0, 1, 2))(config, devices, 2, params, batch)
+        _, found = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))(config, devices, 2, params, batch)
     with exactly():
-        whole = summed_gradients(config, plain(devices), working_copy(plain(devices), params), batch)
-    found = {name: common.to_host(array) for name, array in common._named(found).items()}
-    expected = {name: common.to_host(array).sum(0) / batch.inputs.size for name, array in common._named(whole).items()}
+        whole = summed_gradients(config, plain(devices), working_copy(config, plain(devices), params), batch)
+    found = by_name(found)
+    expected = {name: array.sum(0) / batch.inputs.size for name, array in by_name(whole).items()}
     scalars = [name for name, array in found.items() if array.ndim == 1]
     a, b = (np.concatenate([side.pop(name) for name in scalars]) for side in (found, expected))
     yield Comparison("scalars", a, b, SLACK)
@@ -140,9 +151,9 @@ def last_logits(config: Config, devices: Devices, params: Params, tokens: Array,
 
 def check_cache(config: Config, devices: Devices) -> Comparisons:
     params, tokens = random_params(config, devices), random_batch(config, devices, devices.count).inputs
-    found = last_logits(config, devices, working_copy(devices, params), tokens, cached=True)
+    found = last_logits(config, devices, working_copy(config, devices, params), tokens, cached=True)
     with exactly():
-        expected = last_logits(config, plain(devices), working_copy(plain(devices), params), tokens)
+        expected = last_logits(config, plain(devices), working_copy(config, plain(devices), params), tokens)
     yield Comparison("logits", common.to_host(found), common.to_host(expected))
 
 
@@ -167,7 +178,7 @@ compile_step = functools.cache(common.compile_train_step)
 def time_step(config: Config, devices: Devices, layout: common.Layout, trace: Path | None) -> float:
     """Tokens a second, over about two seconds."""
     step = compile_step(config, devices, common.Rates(), layout)
-    state, batch = common._make_state(config, devices, None), random_batch(config, devices, layout.rows)
+    state, batch = common.make_state(config, devices, None), random_batch(config, devices, layout.rows)
 
     def seconds_for(steps: int) -> float:
         nonlocal state
@@ -182,7 +193,7 @@ def time_step(config: Config, devices: Devices, layout: common.Layout, trace: Pa
         with jax.profiler.trace(trace):
             return 3 * batch.inputs.size / seconds_for(3)
     times = [seconds_for(2)]
-    while common._on_any_host(sum(times) < 2)[0]:
+    while common.on_any_host(sum(times) < 2)[0]:
         times.append(seconds_for(2))
     # The first host's clock counts, or hosts could go on with different settings.
     return 2 * batch.inputs.size / float(multihost_utils.broadcast_one_to_all(np.float32(np.median(times))))
@@ -197,36 +208,36 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
     longest = 0.0
     show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {probe.context} tokens a step")
 
-    def flags(at_once: int, tile: int | None) -> str:
-        return f"--device-batch-size {at_once}" + (f" --attention-tile {tile}" if tile else "")
+    def flags(microbatch: int, tile: int | None) -> str:
+        return f"--device-batch-size {microbatch}" + (f" --attention-tile {tile}" if tile else "")
 
-    def measure(at_once: int, tile: int | None, trace: Path | None = None) -> float:
-        return time_step(probe, replace(devices, tile=tile), common.Layout(rows, probe.context, at_once), trace)
+    def measure(microbatch: int, tile: int | None, trace: Path | None = None) -> float:
+        return time_step(probe, replace(devices, tile=tile), common.Layout(rows, probe.context, microbatch), trace)
 
-    def attempt(at_once: int, tile: int | None) -> None:
+    def attempt(microbatch: int, tile: int | None) -> None:
         nonlocal longest
         began = time.monotonic()
-        if speeds and common._on_any_host(began + 1.2 * longest > deadline)[0]:
-            return show(f"  {flags(at_once, tile):46} not tried, for lack of time; raise --minutes")
+        if speeds and common.on_any_host(began + 1.2 * longest > deadline)[0]:
+            return show(f"  {flags(microbatch, tile):46} not tried, for lack of time; raise --minutes")
         try:
-            speed = speeds[at_once, tile] = measure(at_once, tile)
+            speed = speeds[microbatch, tile] = measure(microbatch, tile)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return show(f"  {flags(at_once, tile):46} out of memory")
-        longest, peak = max(longest, time.monotonic() - began), common._peak_flops(devices)
+            return show(f"  {flags(microbatch, tile):46} out of memory")
+        longest, peak = max(longest, time.monotonic() - began), devices.peak_flops
         flops = speed * common.flops_per_token(probe)
         use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
-        show(f"  {flags(at_once, tile):46} {speed:12,.0f} tokens/s, {use}")
+        show(f"  {flags(microbatch, tile):46} {speed:12,.0f} tokens/s, {use}")
 
-    for at_once in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
-        attempt(at_once, devices.tile)
+    for microbatch in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
+        attempt(microbatch, devices.tile)
     if not speeds:
         raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
-    at_once, _ = max(speeds, key=speeds.__getitem__)
+    microbatch, _ = max(speeds, key=speeds.__getitem__)
     for tile in tiles:
-        if tile != common._attention_tile(devices, probe.context) and tile <= probe.context:
-            attempt(at_once, tile)
+        if tile != devices.tile_for(probe.context) and tile <= probe.context:
+            attempt(microbatch, tile)
     best = max(speeds, key=speeds.__getitem__)
     if best[1] != devices.tile:
         checked = check_attention(model, replace(devices, tile=best[1]))

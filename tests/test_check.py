@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-import hardware
+import check as hardware
 import jax
 import pytest
 import support
@@ -16,7 +16,7 @@ CONFIG = common.Config(2, 32, 2, 2, 32, 320, "SL")
 
 def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_path):
     flags = ("--depth", 1, "--max-seq-len", 128, "--minutes", 0, "--trace", tmp_path)
-    lines = support.run("tests/bench/hardware", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
+    lines = support.run("tools/check", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
     assert [line.split()[0] for line in lines[:3]] == ["ok"] * 3
     assert [sum(words in line for line in lines) for words in ("tokens/s", "not tried")] == [1, 3]
     assert list(tmp_path.rglob("*.xplane.pb"))
@@ -63,7 +63,7 @@ def no_previous_token(forward):
 @pytest.mark.parametrize(
     ("check", "module", "name", "fault"),
     [
-        (hardware.check_attention, common, "_attention", wider_window),
+        (hardware.check_attention, common, "attend", wider_window),
         (hardware.check_gradients, jax.lax, "psum_scatter", one_device_only),
         (hardware.check_cache, common, "forward", no_previous_token),
     ],
