@@ -270,8 +270,8 @@ def _attention(
     """The layer's output, and its keys and values for the cache."""
     layer = params["layers"][index]
     q, k, v = (_to_heads(devices, x, layer[name], config.head_dim) for name in "qkv")  # (B, H or K, T, C)
-    q = config.qk_gain * _norm(_rotary(config, q, inputs.positions))
-    k = config.qk_gain * _norm(_rotary(config, k, inputs.positions))
+    q = config.qk_gain * _rotary(config, _norm(q), inputs.positions)
+    k = config.qk_gain * _rotary(config, _norm(k), inputs.positions)
     if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
         strength = config.value_gate_scale * _gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
         embedding = params["tables"][f"value_{index}"][inputs.tokens].reshape(*strength.shape, -1)
@@ -341,9 +341,10 @@ class Batch(NamedTuple):
 
 
 @jax.named_scope("head")
-def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
-    """Float32 logits (..., V), without the vocabulary's padding."""
-    scores = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=jnp.float32)
+def logits(config: Config, lm_head: Array, hidden: Array, dtype: Any = jnp.float32) -> Array:
+    """Float32 logits (..., V), without the vocabulary's padding. `dtype` is that of the product."""
+    scores = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=dtype)
+    scores = scores.astype(jnp.float32)
     if config.soft_cap:
         scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
     return scores
@@ -352,12 +353,13 @@ def logits(config: Config, lm_head: Array, hidden: Array) -> Array:
 def cross_entropy(scores: Array, targets: Array) -> Array:
     """The loss at each position, from logits (..., V). A target of -1 gives a finite value."""
     is_target = jnp.arange(scores.shape[-1]) == targets[..., None]  # faster to differentiate than indexing
-    return jax.nn.logsumexp(scores, axis=-1) - jnp.where(is_target, scores, 0).sum(axis=-1)
+    scores = scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True))  # so that exp cannot overflow
+    return jnp.log(jnp.exp(scores).sum(axis=-1)) - jnp.where(is_target, scores, 0).sum(axis=-1)
 
 
 def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array) -> Array:
     """What training minimises at each position. Validation measures plain cross-entropy, whatever is added here."""
-    scores = logits(config, lm_head, hidden)
+    scores = logits(config, lm_head, hidden, hidden.dtype)
     return cross_entropy(scores, targets)
 
 
@@ -1018,9 +1020,14 @@ def _swap_halves(x: Array) -> Array:
     )
 
 
-def _recomputed(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For a cheap function: the backward pass works from its input, where JAX would store masks and the like."""
-    return jax.checkpoint(function, prevent_cse=False)
+def _recomputed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """For a cheap function: keep only its input for the backward pass, and let JAX differentiate it there.
+
+    Without the barrier a TPU stores ReLU's mask instead, and packing that into bits costs as much as four products.
+    """
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvps(lambda change, _, x: jax.jvp(function, (lax.optimization_barrier(x),), (change,))[1])
+    return wrapped
 
 
 def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
@@ -1093,6 +1100,15 @@ def _attend_in_layer(
     return _plain_attention(q, k, v, distance, window), (k, v)
 
 
+@jax.custom_jvp
+def _look_up(values: Array, zeros: Array, ids: Array) -> Array:
+    return values[ids]
+
+
+_look_up.defjvps(None, lambda change, rows, values, zeros, ids: change[ids].astype(rows.dtype), None)
+
+
+@jax.tree_util.register_dataclass
 @dataclass
 class _Table:
     """A table whose gradient goes to `zeros`, which is float32. The compiler never makes that array."""
@@ -1101,9 +1117,9 @@ class _Table:
     zeros: Array
 
     def __getitem__(self, ids: Any) -> Array:
-        return self.values[ids] + self.zeros[ids].astype(self.values.dtype)
+        return _look_up(self.values, self.zeros, ids) if isinstance(ids, Array) else self.__jax_array__()[ids]
 
-    def __jax_array__(self) -> Array:  # any use but indexing is right too, though slower
+    def __jax_array__(self) -> Array:  # any other use than a lookup is right too, though slower
         return self.values + self.zeros
 
     def __getattr__(self, name: str) -> Any:
@@ -1115,7 +1131,7 @@ class _Table:
 
 def _value_and_grad(config: Config, loss: Callable[[Params], Array], weights: Params) -> tuple[Array, Params]:
     """`jax.value_and_grad`, but a table's is summed in float32: in bfloat16 it stalls after 256 uses of a row."""
-    is_table = _map_specs(lambda spec: spec.group in ("wte", "value"), config)
+    is_table = _map_specs(lambda spec: spec.group in ("wte", "value", "lm_head"), config)
     is_table["tables"] = jax.tree.map(lambda _: True, is_table["tables"])
 
     def with_tables(variables: Params) -> Array:
@@ -1145,17 +1161,19 @@ def _sum_in_chunks(
         return (losses(lm_head, hidden, targets) * weights).sum()
 
     def with_gradients(lm_head: Array, hidden: Array, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
+        lm_head = lm_head.astype(hidden.dtype)
+
         def add(totals: tuple[Array, Array], chunk: list[Array]) -> tuple[tuple[Array, Array], Array]:
             loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(lm_head, *chunk)
             return (totals[0] + loss, totals[1] + d_head), d_hidden
 
         zeros = jnp.zeros(()), jnp.zeros(lm_head.shape, jnp.float32)
         (loss, d_head), d_hidden = lax.scan(add, zeros, _in_chunks(devices, hidden, batch.targets, batch.weights))
-        return loss, (d_head.astype(lm_head.dtype), d_hidden.reshape(hidden.shape))
+        return loss, (d_head, d_hidden.reshape(hidden.shape))
 
     total = jax.custom_vjp(lambda *arguments: with_gradients(*arguments)[0])
     total.defvjp(with_gradients, lambda gradients, scale: (*((scale * d).astype(d.dtype) for d in gradients), None))
-    return total(jnp.asarray(lm_head), hidden, batch)
+    return total(lm_head.astype(jnp.float32), hidden, batch)
 
 
 def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.extend
 import numpy as np
 
 import common
@@ -87,3 +88,27 @@ def make_model(checkpoint, count=1, dtype="float32"):
     devices = cpu_devices(count, dtype)
     params = common.make_state(checkpoint.config, devices, checkpoint).params
     return common.make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
+
+
+def copy_edited(folder, name, patch):
+    """Copy the stages, with one file patched. Hunks are parted by @@, and each must fit in exactly one place."""
+    folder.mkdir(exist_ok=True)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+    text = (ROOT / f"{name}.py").read_text()
+    for hunk in patch.split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / f"{name}.py").write_text(text)
+    return folder
+
+
+def weight_product_types(jaxpr):
+    """The number formats that go into a program's products, apart from attention's, which have batch axes."""
+    types = set()
+    for step in jaxpr.eqns:
+        if step.primitive.name == "dot_general" and not step.params["dimension_numbers"][1][0]:
+            types |= {operand.aval.dtype.name for operand in step.invars}
+        types = types.union(*map(weight_product_types, jax.extend.core.jaxprs_in_params(step.params)))
+    return types

@@ -88,14 +88,15 @@ def test_a_full_disk_is_a_clear_error_that_costs_no_checkpoint(folder, monkeypat
 
 def test_a_newer_format_is_refused_and_not_called_damaged(folder):
     marker = folder / "step_000002" / "checkpoint.msgpack"
-    marker.write_bytes(msgpack.packb(msgpack.unpackb(marker.read_bytes()) | {"format": 2}))
+    marker.write_bytes(msgpack.packb(msgpack.unpackb(marker.read_bytes()) | {"format": common._CHECKPOINT_FORMAT + 1}))
     with pytest.raises(common.UserError, match="needs a newer jaxchat"):
         common.load_checkpoint(folder)
 
 
-def test_the_stored_files_of_format_1_open_whole():
+def test_the_stored_files_of_format_1_open_whole(capsys):
     """These files must never be written again: they stand for what users have stored."""
     checkpoint = common.load_checkpoint(VERSION_1 / "base", moments=True)
+    assert not capsys.readouterr().err
     state = common.make_state(checkpoint.config, support.cpu_devices(), checkpoint)
     for name, tree in {"weights": state.params, "moments": state.moments}.items():
         (path,) = VERSION_1.glob(f"base/step_*/{name}.npz")

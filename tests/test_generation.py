@@ -3,7 +3,6 @@
 import functools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -305,9 +304,14 @@ def test_the_calculator_refuses_everything_else(expression):
     assert common.calculate(expression) is None
 
 
-def test_the_calculator_works_from_a_thread():
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(common.calculate, [*RESULTS, *REFUSED])) == [*RESULTS.values(), *[None] * len(REFUSED)]
+def test_the_calculator_works_in_the_threads_that_generate(monkeypatch):
+    """The server and a CPU's batches call it there, where a time limit that rests on signals would fail."""
+    threads, calculate = set(), common.calculate
+    monkeypatch.setattr(common, "calculate", lambda text: threads.add(threading.current_thread()) or calculate(text))
+    model = scripted([SPECIAL.assistant_start, *call("6*7")])
+    groups = common.generate(model, [QUESTION] * 2, Sampling(9, temperature=0), samples=64)
+    assert threads and threading.main_thread() not in threads
+    assert {tuple(reply.tokens) for replies in groups for reply in replies} == {(*call("6*7"), *output("42"))}
 
 
 # ---- What RL trains on

@@ -140,8 +140,8 @@ def test_blocked_attention_is_a_windowed_softmax(length, window, heads, kv_heads
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_attention_survives_the_extreme_scores_that_qk_norm_allows(sign):
-    k = np.full((1, 1, 64, 256), 1.2, np.float32)
+def test_attention_survives_scores_far_past_what_qk_norm_allows(sign):
+    k = np.full((1, 1, 64, 256), 16, np.float32)
     q, v = sign * k / 16, np.random.default_rng(0).standard_normal(k.shape, np.float32)
     found = jax.jit(common._blocked_attention, static_argnums=(3, 4))(q, k, v, 64, 64)
     np.testing.assert_allclose(found, naive_attention(q, k, v, 64), atol=1e-5)

@@ -185,6 +185,13 @@ def test_golden_tokens_and_masks(golden):
         assert (example.tokens.tolist(), example.trained.tolist()) == (case["ids"], case["mask"])
 
 
+def test_golden_cropping(golden):
+    recorded = common.read_json(golden / "crop.json")
+    documents = (Example(np.full(length, index)) for index, length in enumerate(recorded["lengths"]))
+    rows = list(common.best_fit(documents, recorded["row_length"], crop=True))[: len(recorded["rows"])]
+    assert [[piece.tokens[0] for piece in row] for row in rows] == recorded["rows"]
+
+
 # ---- A trained model
 
 

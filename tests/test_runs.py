@@ -16,6 +16,7 @@ import support
 import common
 import midtrain
 import pretrain
+import rl
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +62,37 @@ def test_a_killed_run_ends_with_the_same_bits(stage, runs, tiny_tokens, tmp_path
     assert [folder.name for folder in tmp_path.glob("step_*")] == ["step_000012"]
 
 
-def test_every_stage_learns_and_keeps_the_config(runs):
+def test_every_stage_learns(runs, tiny_tokens):
+    """Each is judged on the same rows before and after, so that no lucky batch passes for learning."""
+    models = {stage: support.make_model(common.load_checkpoint(runs / stage)) for stage in killing.STAGES}
+    base = models["pretrain"]
+    fresh = base._replace(params=common.init_params(base.config, 0, base.devices))
+    text = common.Corpus(tiny_tokens, "val").first_rows(512, 64, "keep")
+    coins = common.load_conversations(common.Source(str(runs / "coins.jsonl")), base.tokenizer)
+    chats = [[base.tokenizer.render(coin.messages)] for coin in coins]
+    for before, after, rows in [
+        (fresh, base, text),
+        (base, models["midtrain"], chats),
+        (models["midtrain"], models["sft"], chats),
+    ]:
+        was, now = (common.bits_per_byte(model, rows, common.Layout(8, 64, 8)) for model in (before, after))
+        assert now < 0.999 * was
+
+
+def test_rl_makes_a_rewarded_reply_likelier(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "start_jax", lambda args: None)
+    monkeypatch.setattr(rl, "reward", lambda problem, reply: float(reply.startswith("1")))
+    rl.main([*killing.stage_flags("rl", None, runs), "--init-lr-frac", 4, "--out", tmp_path])
+    chances = []
+    for folder in (runs / "sft", tmp_path):
+        model = support.make_model(common.load_checkpoint(folder))
+        prompt = model.tokenizer.prompt([{"role": "user", "content": "Coin 7?"}])
+        [replies] = common.generate(model, [prompt], common.Sampling(1, top_k=3), samples=256)
+        chances.append(np.mean([reply.tokens == [ord("1")] for reply in replies]))
+    assert chances[1] > chances[0] + 0.15
+
+
+def test_every_stage_keeps_the_config(runs):
     checkpoints = [common.load_checkpoint(runs / stage, moments=True) for stage in killing.STAGES]
     assert len({checkpoint.fingerprint for checkpoint in checkpoints}) == 4
     assert {checkpoint.config for checkpoint in checkpoints} == {common.Config(1, 32, 2, 2, 64, 320, "SSSL")}
@@ -140,15 +171,22 @@ def test_a_host_that_dies_ends_the_other(runs, tiny_tokens, tmp_path):
     finish(hosts[:1], status=1)
 
 
+@pytest.mark.parametrize("edited", [None, "common", "sft"])
+def test_a_run_says_when_its_code_has_changed_and_only_then(edited, runs, tiny_tokens, tmp_path):
+    root = support.copy_alone("sft", tmp_path / "source")
+    if edited:
+        (root / f"{edited}.py").write_text((root / f"{edited}.py").read_text() + "# a comment\n")
+    out = shutil.copytree(runs / "sft", tmp_path / "out")
+    notices = support.run("sft", *killing.stage_flags("sft", tiny_tokens, runs), "--out", out, root=root).stderr
+    assert ("the code has changed" in notices) == bool(edited) and "warning" not in notices
+
+
 def test_nothing_is_overwritten_by_surprise(runs, tiny_tokens, tmp_path, capsys, monkeypatch):
     out = shutil.copytree(runs / "midtrain", tmp_path / "out")
     flags = [*map(str, killing.stage_flags("midtrain", tiny_tokens, runs)), "--out", str(out)]
     monkeypatch.setattr(common, "start_jax", lambda args: None)
-    with pytest.raises(SystemExit) as stop:
-        midtrain.main(flags)
-    notices = capsys.readouterr().err
-    assert stop.value.code == 0 and "is finished" in notices
-    assert "the code has changed" in notices  # since the script that runs now is pytest
+    midtrain.main(flags)
+    assert "is finished" in capsys.readouterr().err
 
     other = support.write_jsonl(tmp_path / "other.jsonl", [{"question": "a", "answer": "b"}])
     (foreign := tmp_path / "foreign" / "step_1000").mkdir(parents=True)

@@ -1,0 +1,157 @@
+"""Every Python block of the manual runs, and every patch in it is applied to a copy of the source and checked."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import support
+
+import chat
+import common
+import core_eval
+
+
+def blocks(language):
+    """By page and by the heading or bold words above, each block of the manual in that language."""
+    found = {}
+    for page in [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]:
+        title = ""
+        for match in re.finditer(
+            r"^#+ ([^\n]*)|^\*\*(.*?)[.,:]?\*\*|^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S
+        ):
+            title = match[1] or match[2] or title
+            if match[3] == language:
+                found.setdefault(title, []).append(match[4])
+    return found
+
+
+PYTHON, PATCHES = blocks("python"), blocks("diff")
+MODEL_EDITS = ("GELU", "SwiGLU", "A new parameter", "A bigram-hash table", "A z-loss", "No QK norm")
+
+
+def test_no_block_is_left_out():
+    assert {title: len(found) for title, found in PYTHON.items()} == {
+        "The server": 1,
+        "Use it as a library": 2,
+        "CORE for another model": 1,
+    }
+    assert {title: len(found) for title, found in PATCHES.items()} == dict.fromkeys(
+        [*MODEL_EDITS, "Change the reward"], 1
+    )
+
+
+def edited(name, patch, folder):
+    """A patched copy of a source file, imported."""
+    support.copy_edited(folder, name, patch)
+    spec = importlib.util.spec_from_file_location(f"{name}_{folder.name}", folder / f"{name}.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("title", MODEL_EDITS)
+def test_an_edit_gets_the_right_gradient_and_cache_and_trains_in_bfloat16(title, tmp_path):
+    code = edited("common", PATCHES[title][0], tmp_path)
+    config, rng = code.Config(3, 32, 2, 1, 24, 265, "SL", short_window=8), np.random.default_rng(0)
+    params = code._map_specs(lambda s: np.float32(0.2 * rng.standard_normal(s.shape) + (s.group == "resid")), config)
+    tokens = rng.integers(0, 265, (8, 25))
+    devices = code.choose_devices(16, "float32", jax.devices()[:2])
+
+    def plain_logits(params):
+        return code.logits(config, params["lm_head"], code.forward(config, devices, params, tokens[:, :-1])[0])
+
+    def plain_loss(params):
+        scores = plain_logits(params)
+        loss = -jnp.take_along_axis(jax.nn.log_softmax(scores), tokens[:, 1:, None], axis=-1).mean()
+        return loss + (title == "A z-loss") * 1e-4 * jnp.square(jax.nn.logsumexp(scores, axis=-1)).mean(), scores
+
+    with pytest.MonkeyPatch.context() as patch:  # the reference shares no derivative rule with the step
+        patch.setattr(code, "_recomputed", lambda function: function)
+        (expected_loss, full), expected = jax.jit(jax.value_and_grad(plain_loss, has_aux=True))(params)
+    checkpoint = code.Checkpoint(config, None, None, code._named(params), {}, {})
+    batch = code.make_batch(devices, [[code.Example(row)] for row in tokens], (8, 24))
+    sharded = code.make_state(config, devices, checkpoint).params
+    loss, found = jax.jit(code.loss_and_gradients, static_argnums=(0, 1, 2))(config, devices, 2, sharded, batch)
+    assert float(loss) == pytest.approx(float(expected_loss), abs=1e-5)
+    found = code._named(jax.device_get(found))
+    for name, gradient in code._named(expected).items():
+        assert np.linalg.norm(found[name] - gradient) < 1e-4 * np.linalg.norm(gradient), name
+
+    @jax.jit
+    def cached_logits(params):
+        def step(cache, at):
+            token = jnp.asarray(tokens)[:, at, None]
+            hidden, cache = code.forward(config, devices, params, token, (cache, jnp.full(8, at)))
+            return cache, code.logits(config, params["lm_head"], hidden[:, 0])
+
+        junk = [jnp.ones((8, 1, 24, 16))] * 3
+        return jax.lax.scan(step, code.Cache(jnp.full((8, 24), 9), junk, junk), jnp.arange(24))[1].swapaxes(0, 1)
+
+    np.testing.assert_allclose(cached_logits(params), full, atol=1e-4)
+
+    narrow = code.choose_devices(16, "bfloat16", jax.devices()[:2])
+    step = jax.make_jaxpr(code.loss_and_gradients, static_argnums=(0, 1, 2))(config, narrow, 2, sharded, batch)
+    assert support.weight_product_types(step.jaxpr) == {"bfloat16"}
+
+
+def test_a_3d_weight_is_sharded_and_trains(tmp_path):
+    code = edited("common", PATCHES["SwiGLU"][0], tmp_path)
+    config, devices = code.Config(1, 32, 2, 1, 16, 265, "L"), code.choose_devices(16, "bfloat16")
+    state, losses = code.make_state(config, devices), []
+    step = code.compile_train_step(config, devices, code.Rates(), code.Layout(8, 16, 1))
+    batch = code.make_batch(devices, [[code.Example(np.arange(17))]] * 8, (8, 16))
+    before = np.array(state.params["layers"][0]["fc"])
+    for _ in range(3):
+        state, loss = step(state, batch, code.Schedule(0.1))
+        losses.append(float(loss))
+    weight = state.params["layers"][0]["fc"]
+    assert weight.addressable_shards[0].data.shape == (2, 128 // 8, 32)
+    assert losses[2] < losses[0] and (np.array(weight) != before).any(axis=(1, 2)).all()
+
+
+def test_the_reward(tmp_path):
+    code, problem = edited("rl", PATCHES["Change the reward"][0], tmp_path), common.Conversation([], "42")
+    assert code.reward(problem, "42") > code.reward(problem, "It is 42.") > 1 > code.reward(problem, "41") == 0
+
+
+def test_the_library_scripts_use_public_names_and_run(tiny_tokens, tiny_base, tmp_path):
+    shutil.copytree(tiny_tokens, tmp_path / "runs/demo/tokens")
+    shutil.copytree(tiny_base, tmp_path / "runs/demo/mid")
+    support.copy_alone("sft", tmp_path / "source")
+    training, looping = PYTHON["Use it as a library"]
+    assert "._" not in training + looping and len(re.findall("(?m)^.", training)) <= 30
+    (tmp_path / "source" / "mine.py").write_text(training + looping + looping)  # the second time, both are finished
+    done = subprocess.run([sys.executable, "source/mine.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search("loss: (.*)", done.stdout)[1]) < 0.9 * np.log(320)
+    assert re.findall(r"^([01]) ", done.stdout, re.M)[-4:] == ["0", "1", "0", "1"]
+    assert done.stderr.count("nothing to do") == 2 and "warning" not in done.stderr
+
+
+def test_the_client(capsys):
+    args = chat._parse_args(["--from", "unused", "--serve", "--port", "0", "--max-tokens", "8", "--seed", "0"])
+    with chat._Server(support.make_model(support.random_checkpoint()), args) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        names = {}
+        exec(PYTHON["The server"][0].replace(":8000", f":{server.server_port}"), names)
+        server.shutdown()
+    assert names["reply"].usage.completion_tokens > 0
+    assert capsys.readouterr().out == names["reply"].choices[0].message.content + "\n"
+
+
+def test_core_for_another_model(shared, monkeypatch, tmp_path, capsys):
+    (tmp_path / "eval_bundle").symlink_to(shared / "golden" / "small_bundle")
+    monkeypatch.setenv("JAXCHAT_DATA", str(tmp_path))
+    never_right = core_eval.Score(1.0, False)
+    scorer = core_eval.Scorer(lambda text: [0, *text.encode()], lambda rows: [[never_right] * len(row) for row in rows])
+    names = {"core_eval": core_eval, "scorer": scorer}
+    exec(PYTHON["CORE for another model"][0], names)
+    assert len(names["accuracies"]) == 22 and names["accuracies"]["squad"] == 0 < names["accuracies"]["copa"]
+    assert abs(float(capsys.readouterr().out)) < 0.2
