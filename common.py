@@ -39,6 +39,7 @@ import random
 import re
 import shutil
 import signal
+import statistics
 import sys
 import threading
 import time
@@ -47,7 +48,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -222,13 +223,16 @@ class _Inputs(NamedTuple):
 
 
 def _linear(x: Array, weight: Array) -> Array:
-    return jnp.einsum("...i,oi->...o", x.astype(weight.dtype), weight)
+    return _product("...i,oi->...o", x, weight)
+
+
+def _inverse_rms(x: Array) -> Array:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True) + jnp.finfo(jnp.float32).eps)
 
 
 def _norm(x: Array) -> Array:
     """RMS norm, with no gain."""
-    mean_square = jnp.square(x.astype(jnp.float32)).mean(axis=-1, keepdims=True)
-    return (x * lax.rsqrt(mean_square + jnp.finfo(jnp.float32).eps)).astype(x.dtype)
+    return (x * _inverse_rms(x)).astype(x.dtype)
 
 
 def _gate(x: Array, weight: Array) -> Array:
@@ -270,8 +274,8 @@ def _attention(
     """The layer's output, and its keys and values for the cache."""
     layer = params["layers"][index]
     q, k, v = (_to_heads(devices, x, layer[name], config.head_dim) for name in "qkv")  # (B, H or K, T, C)
-    q = config.qk_gain * _rotary(config, _norm(q), inputs.positions)
-    k = config.qk_gain * _rotary(config, _norm(k), inputs.positions)
+    q = _rotary(config, q, inputs.positions) * (config.qk_gain * _inverse_rms(q))  # QK norm
+    k = _rotary(config, k, inputs.positions) * (config.qk_gain * _inverse_rms(k))
     if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
         strength = config.value_gate_scale * _gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
         embedding = params["tables"][f"value_{index}"][inputs.tokens].reshape(*strength.shape, -1)
@@ -290,6 +294,16 @@ def _mlp(layer: Params, x: Array) -> Array:
     return _linear(hidden, layer["mlp_proj"])
 
 
+def _layer(
+    config: Config, devices: Devices, index: int, params: Params, x: Array, x0: Array, inputs: _Inputs
+) -> tuple[Array, tuple[Array, Array]]:
+    x = _mix(config, params, index, x, x0)
+    attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
+    x = x + attended
+    x = x + _mlp(params["layers"][index], _norm(x))
+    return x, kv
+
+
 def forward(
     config: Config,
     devices: Devices,
@@ -306,12 +320,10 @@ def forward(
     """
     params, inputs = _with_embeddings(params, embeddings), _locate(tokens, past)
     x = x0 = _embed(config, params, inputs).astype(params["layers"][0]["q"].dtype)
+    layer = jax.checkpoint(_layer, static_argnums=(0, 1, 2)) if devices.remat else _layer
     kvs = []
-    for index, layer in enumerate(params["layers"]):
-        x = _mix(config, params, index, x, x0)
-        attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
-        x = x + attended
-        x = x + _mlp(layer, _norm(x))
+    for index in range(config.depth):
+        x, kv = layer(config, devices, index, params, x, x0, inputs)
         kvs.append(kv)
         if index == config.depth // 2:
             middle = x
@@ -525,7 +537,7 @@ def loss_and_gradients(
 
     def accumulate(weights: Params, rows: Batch) -> tuple[Array, Params]:
         def add(totals: tuple[Array, Params], rows: Batch) -> tuple[tuple[Array, Params], None]:
-            found = _value_and_grad(config, lambda weights: _loss(config, devices, weights, rows), weights)
+            found = _value_and_grad(config, devices, lambda weights: _loss(config, devices, weights, rows), weights)
             return jax.tree.map(jnp.add, totals, found), None
 
         zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
@@ -639,9 +651,20 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 _AXIS = "data"  # the mesh's one axis: it splits the rows of a batch, the master weights and the optimizer's state
 
-# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name found in the device's kind counts.
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first pattern found in the device's kind counts.
 _PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
-_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250}
+_PEAK_TFLOPS |= {"A100": 312, "L40S": 362, "NVIDIA L4$": 121}
+# GeForce cards sum in float32 at half the rate that they advertise. A laptop's card of the same number is another chip.
+_PEAK_TFLOPS |= {"RTX 5090$": 209, "RTX 5080$": 112, "RTX 4090$": 165, "RTX 4080$": 97, "RTX 4070$": 58}
+_PEAK_TFLOPS |= {"RTX 4060$": 30, "RTX 3090$": 71, "RTX 3080$": 59, "RTX 3070$": 40, "RTX 3060$": 25}
+_GPU_OPTIONS = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,  # overlap collectives with other work
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS for the products
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**28,  # a few large collectives, and not one for each weight
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**28,
+    "xla_allow_excess_precision": False,  # or XLA stores the residual stream in float32
+}
 
 
 @dataclass(frozen=True)
@@ -652,6 +675,10 @@ class Devices:
     dtype: str  # of activations, and of the weights' working copy
     attention: str  # "splash", "cudnn" or "blocked"
     tile: int | None = None  # of the attention kernel, in place of its default
+    remat: bool = False  # run each layer again in the backward pass, in place of storing its activations
+    matmul: str | None = None  # "fp8" for the layers' products in training
+    tuned: bool = True  # whether the train step is compiled with `_GPU_OPTIONS`
+    memory: int | None = None  # the bytes that each accelerator offers
 
     @property
     def count(self) -> int:
@@ -662,13 +689,28 @@ class Devices:
         return self.mesh.devices.flat[0].device_kind
 
     @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
+
+    @property
     def on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
+        return self.platform == "cpu"
 
     @property
     def peak_flops(self) -> float | None:
         """Of all the devices together, or None for a kind that is not in the table."""
-        return next((peak * 1e12 * self.count for name, peak in _PEAK_TFLOPS.items() if name in self.kind), None)
+        peaks = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, self.kind))
+        return next((peak * 1e12 * self.count for peak in peaks), None)
+
+    @property
+    def has_fp8(self) -> bool:
+        return _capability(self.mesh.devices.flat[0]) >= (8, 9)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """For the train step. One that XLA_FLAGS names is left to the user."""
+        options = _GPU_OPTIONS if self.platform == "gpu" and self.tuned else {}
+        return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
     def tile_for(self, length: int) -> int:
         """How many queries the attention kernel takes together."""
@@ -681,11 +723,22 @@ class Devices:
         return NamedSharding(self.mesh, P(*spec))
 
     def __str__(self) -> str:
-        return f"{self.count} x {self.kind}, {self.dtype}, {self.attention} attention"
+        extras = f", {self.matmul} products" * bool(self.matmul) + ", remat" * self.remat
+        return f"{self.count} x {self.kind}, {self.dtype}, {self.attention} attention{extras}"
+
+
+_GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def gpu_share() -> float:
+    """The share of a GPU's memory that JAX takes. Its own default is 0.75, and CUDA and NCCL need less than a tenth."""
+    return float(next(filter(None, map(os.environ.get, _GPU_SHARE_NAMES)), 0.9))
 
 
 def start_jax(args: argparse.Namespace | None = None) -> None:
     """Turn on the compilation cache and join the other hosts, if any. Call it before touching a device."""
+    if not any(map(os.environ.get, _GPU_SHARE_NAMES)):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(gpu_share())
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxchat" / "compiled"
         with contextlib.suppress(OSError):  # with a read-only home, compile every time
@@ -708,7 +761,11 @@ def start_jax(args: argparse.Namespace | None = None) -> None:
 
 
 def choose_devices(
-    head_dim: int, dtype: str | None = None, among: Sequence[Any] | None = None, tile: int | None = None
+    head_dim: int,
+    dtype: str | None = None,
+    among: Sequence[Any] | None = None,
+    tile: int | None = None,
+    memory: int | None = None,
 ) -> Devices:
     """A mesh of all devices, or of `among`, with the fastest number format and attention kernel that they have."""
     among = jax.devices() if among is None else among
@@ -718,21 +775,33 @@ def choose_devices(
     if platform == "tpu":  # in the order of their links; make_mesh refuses the GPUs of several nodes
         among = jax.make_mesh((len(among),), (_AXIS,), (AxisType.Explicit,), devices=among).devices.tolist()
     mesh = Mesh(np.array(among), (_AXIS,), axis_types=(AxisType.Explicit,))
-    is_ampere = platform == "gpu" and re.match(r"([89]|\d\d)\.", str(getattr(among[0], "compute_capability", "")))
+    is_ampere = platform == "gpu" and _capability(among[0]) >= (8, 0)
     dtype = dtype or ("bfloat16" if platform == "tpu" or is_ampere else "float32")
     if dtype == "float32" and platform != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")  # or accelerators round the factors
-    use_cudnn = is_ampere and dtype == "bfloat16" and _has_cudnn(head_dim)
-    return Devices(mesh, dtype, "splash" if platform == "tpu" else "cudnn" if use_cudnn else "blocked", tile)
+    local = next((device for device in among if device.process_index == jax.process_index()), among[0])
+    use_cudnn = is_ampere and dtype == "bfloat16" and _has_cudnn(head_dim, local)
+    if not memory and local in jax.local_devices() and (stats := local.memory_stats()):
+        # Hosts must agree, as batches are sized by this. Whole MiB fit in the 32 bits that they exchange.
+        memory = 2**20 * int(multihost_utils.process_allgather(np.int32(stats["bytes_limit"] >> 20)).min())
+    attention = "splash" if platform == "tpu" else "cudnn" if use_cudnn else "blocked"
+    return Devices(mesh, dtype, attention, tile, memory=memory)
 
 
-def _has_cudnn(head_dim: int) -> bool:
-    """Try the kernel, since support depends on the card, the cuDNN version and the head size."""
+def _capability(gpu: Any) -> tuple[int, ...]:
+    """NVIDIA's compute capability, or (0, 0) for another maker's card."""
+    found = re.match(r"(\d+)\.(\d)", str(getattr(gpu, "compute_capability", "")))
+    return tuple(map(int, found.groups())) if found else (0, 0)
+
+
+def _has_cudnn(head_dim: int, gpu: Any) -> bool:
+    """Compile the kernel, since support depends on the card, the cuDNN version and the head size."""
     attend = functools.partial(
         jax.nn.dot_product_attention, is_causal=True, local_window_size=(64, 0), implementation="cudnn"
     )
+    x = jax.ShapeDtypeStruct((1, 128, 2, head_dim), jnp.bfloat16, sharding=jax.sharding.SingleDeviceSharding(gpu))
     try:
-        jax.jit(jax.grad(lambda x: attend(x, x, x).sum()))(jnp.ones((1, 128, 2, head_dim), jnp.bfloat16))
+        jax.jit(jax.grad(lambda x: attend(x, x, x).sum())).lower(x).compile()
     except (RuntimeError, ValueError) as error:
         log(f"cuDNN attention is not available, so attention will be slower: {str(error)[:200]}")
         return False
@@ -877,21 +946,57 @@ class Layout(NamedTuple):
         return self.rows, self.length
 
 
-def rows_at_once(devices: Devices, length: int) -> int:
-    """The default microbatch: what stays in a CPU's cache, or leaves room on a 32 GB chip at depth 24."""
-    return max(1, (1024 if devices.on_cpu else 8192) // length)
+def _state_bytes(config: Config, devices: Devices) -> int:
+    """On one device. Muon has one moment for a weight, and AdamW two."""
+    return checkpoint_space(config) // (_KEPT_CHECKPOINTS + 1) // devices.count
+
+
+def _rows_that_fit(config: Config, devices: Devices, length: int) -> int:
+    """In a train step, by a rule fitted to what the compilers report, with a little to spare."""
+    size = jnp.dtype(devices.dtype).itemsize
+    fixed = _state_bytes(config, devices) + (size + 4) * count_params(config)  # with the working copy and gradients
+    head = 3 * size * config.vocab_size * min(length, _CHUNK_POSITIONS)
+    layer = size * config.width * (11 + 2 * config.mlp_ratio)
+    if devices.attention == "blocked":  # it stores the scores
+        layer += 6 * config.heads * statistics.mean(min(window + length / 8, 0.6 * length) for window in config.windows)
+    token = 2 * layer + 2 * size * config.width * config.depth if devices.remat else layer * config.depth
+    return int((0.97 * (devices.memory or math.inf) - fixed - head) // (token * length))
+
+
+def rows_at_once(devices: Devices, length: int, config: Config | None = None) -> int:
+    """The default microbatch. Given the model's `config`, it is the one for training, within the device's memory."""
+    if devices.on_cpu or not (config and devices.memory):
+        return max(1, (1024 if devices.on_cpu else 8192) // length)  # a CPU wants it in its cache
+    # A TPU wants a layer's activations in its vector memory. A GPU wants large products.
+    tokens = 4096 * max(1, 1536 // config.width) if devices.platform == "tpu" else 65536
+    return max(1, min(tokens // length, _rows_that_fit(config, devices, length)))
+
+
+MEMORY_CURE = "lower --device-batch-size, or train with --remat"
+
+
+def peak_memory(devices: Devices, program: jax.stages.Compiled) -> int:
+    """The bytes that a program needs on each device, its arguments included, by the compiler's count."""
+    memory: Any = program.memory_analysis()
+    if devices.platform == "tpu":
+        return memory.peak_memory_in_bytes
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
 
 
 def _largest_divisor(number: int, limit: int) -> int:
     return next(size for size in range(max(1, min(number, limit)), 0, -1) if number % size == 0)
 
 
-def make_layout(devices: Devices, rows: int, length: int, at_once: int | None, flag: str) -> Layout:
+def make_layout(
+    devices: Devices, rows: int, length: int, at_once: int | None, flag: str, config: Config | None = None
+) -> Layout:
     """Spread `rows` over the devices, in microbatches of `at_once`. `flag` is what set the rows, for errors."""
     if rows % (devices.count * (at_once or 1)):
         each = f" x --device-batch-size {at_once}" if at_once else ""
         raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
-    return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, rows_at_once(devices, length)))
+    most = rows_at_once(devices, length, config)
+    return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, most))
 
 
 def _sum_over_devices(
@@ -947,7 +1052,7 @@ def _compile_step(step: Callable[..., Any], config: Config, devices: Devices, la
     outputs = jax.tree.map(lambda like: like.sharding, state), devices.sharding()
     with jax.set_mesh(devices.mesh):
         program = jax.jit(step, donate_argnums=0, out_shardings=outputs)
-        compiled = program.lower(state, Batch(*arrays), Schedule(1.0)).compile()
+        compiled = program.lower(state, Batch(*arrays), Schedule(1.0)).compile(devices.compiler_options)
     if compiled.input_shardings[0][2].weight_decay is None:  # JAX drops an argument that nothing reads
         log("warning: the optimizer does not read schedule.weight_decay, so --weight-decay does nothing")
     return compiled
@@ -995,12 +1100,61 @@ def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Par
     return params | {"tables": tables | {name: Given(rows, tables.get(name)) for name, rows in embeddings.items()}}
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class _EightBit:
+    """Marks a weight whose products are eight-bit. In any other use it is the plain array."""
+
+    values: Array
+
+    def reshape(self, *shape: int) -> _EightBit:
+        return _EightBit(self.values.reshape(*shape))
+
+    def __getitem__(self, index: Any) -> _EightBit:
+        return _EightBit(self.values[index])
+
+    def __jax_array__(self) -> Array:
+        return self.values
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.values, name)
+
+
+def _product(axes: str, x: Array, weight: Array | _EightBit) -> Array:
+    """`einsum`, in the weight's number format."""
+    x = x.astype(weight.dtype)
+    if isinstance(weight, _EightBit):
+        return _fp8_product(axes, x, weight.values)
+    return jnp.einsum(axes, x, weight)
+
+
+def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m3fn) -> Array:
+    """Each factor is scaled as a whole, so that its largest value is the largest of its eight-bit format."""
+    factors, scale = [], jnp.ones(())
+    for x, dtype in ((a, a_format), (b, jnp.float8_e4m3fn)):
+        unit = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-30) / float(jnp.finfo(dtype).max)
+        factors.append((x / unit).astype(dtype))
+        scale *= unit
+    return (scale * jnp.einsum(axes, *factors, preferred_element_type=a.dtype)).astype(a.dtype)
+
+
+def _fp8_gradients(axes: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, ...]:
+    """A gradient takes the format with more range and less precision."""
+    x, w, y = re.split(",|->", axes)
+    pairs = (f"{y},{w}->{x}", factors[1]), (f"{y},{x}->{w}", factors[0])
+    return tuple(_scaled_einsum(axes, gradient, other, jnp.float8_e5m2) for axes, other in pairs)
+
+
+_fp8_product = jax.custom_vjp(lambda axes, x, weight: _scaled_einsum(axes, x, weight), nondiff_argnums=(0,))
+_fp8_product.defvjp(lambda axes, *factors: (_scaled_einsum(axes, *factors), factors), _fp8_gradients)
+
+
 def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array:
     """`_linear`, from (B, T, D) to (B, heads, T, C)."""
     if (
         devices.attention == "splash"
     ):  # a TPU then writes the heads where Splash reads them; a CPU would copy the weight
-        return jnp.einsum("btd,hcd->bhtc", x.astype(weight.dtype), weight.reshape(-1, head_dim, x.shape[-1]))
+        return _product("btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
     return _linear(x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
 
 
@@ -1008,7 +1162,7 @@ def _from_heads(devices: Devices, y: Array, weight: Array) -> Array:
     """`_linear`, from (B, H, T, C) to (B, T, D)."""
     B, H, T, C = y.shape
     if devices.attention == "splash":
-        return jnp.einsum("bhtc,dhc->btd", y.astype(weight.dtype), weight.reshape(-1, H, C))
+        return _product("bhtc,dhc->btd", y, weight.reshape(-1, H, C))
     return _linear(y.swapaxes(1, 2).reshape(B, T, H * C), weight)
 
 
@@ -1105,7 +1259,8 @@ def _look_up(values: Array, zeros: Array, ids: Array) -> Array:
     return values[ids]
 
 
-_look_up.defjvps(None, lambda change, rows, values, zeros, ids: change[ids].astype(rows.dtype), None)
+# The barrier has the gradient's rows put in order before they are widened, which halves that copy.
+_look_up.defjvps(None, lambda change, rows, _, __, ids: lax.optimization_barrier(change[ids].astype(rows.dtype)), None)
 
 
 @jax.tree_util.register_dataclass
@@ -1129,23 +1284,37 @@ class _Table:
         return len(self.values)
 
 
-def _value_and_grad(config: Config, loss: Callable[[Params], Array], weights: Params) -> tuple[Array, Params]:
-    """`jax.value_and_grad`, but a table's is summed in float32: in bfloat16 it stalls after 256 uses of a row."""
-    is_table = _map_specs(lambda spec: spec.group in ("wte", "value", "lm_head"), config)
-    is_table["tables"] = jax.tree.map(lambda _: True, is_table["tables"])
+def _value_and_grad(
+    config: Config, devices: Devices, loss: Callable[[Params], Array], weights: Params
+) -> tuple[Array, Params]:
+    """`jax.value_and_grad`, with eight-bit products if they are on, and with tables' gradients summed in float32.
 
-    def with_tables(variables: Params) -> Array:
-        return loss(jax.tree.map(lambda table, w, x: _Table(w, x) if table else x, is_table, weights, variables))
+    In bfloat16, a row's sum would stop growing after 256 uses.
+    """
+    groups = _map_specs(lambda spec: spec.group, config)
+    groups["tables"] = jax.tree.map(lambda _: "wte", groups["tables"])
+    tables = ("wte", "value", "lm_head")
 
-    variables = jax.tree.map(lambda table, w: jnp.zeros(w.shape, jnp.float32) if table else w, is_table, weights)
-    return jax.value_and_grad(with_tables)(variables)
+    def wrap(group: str, weight: Array, variable: Array) -> Any:
+        if group in tables:
+            return _Table(weight, variable)
+        is_large = group == "matrix" and min(weight.shape[-2:]) >= 32  # which leaves out the gates
+        return _EightBit(variable) if devices.matmul and is_large else variable
+
+    variables = jax.tree.map(
+        lambda group, w: jnp.zeros(w.shape, jnp.float32) if group in tables else w, groups, weights
+    )
+    return jax.value_and_grad(lambda variables: loss(jax.tree.map(wrap, groups, weights, variables)))(variables)
+
+
+_CHUNK_POSITIONS = 8192
 
 
 def _in_chunks(devices: Devices, *arrays: Array) -> list[Array]:
     """Regroup (B, T, ...) as (chunks, positions, ...)."""
     positions = arrays[0].shape[0] * arrays[0].shape[1]
     # A CPU wants a chunk's logits in its cache. A TPU wants few chunks, as each adds to the head's whole gradient.
-    size = _largest_divisor(positions, 256 if devices.on_cpu else 8192)
+    size = _largest_divisor(positions, 256 if devices.on_cpu else _CHUNK_POSITIONS)
     return [array.reshape(-1, size, *array.shape[2:]) for array in arrays]
 
 
@@ -1335,6 +1504,15 @@ def stream(
         yield replies
 
 
+def _cache_room(config: Config, devices: Devices) -> int:
+    """Bytes for a cache on each device. It is reckoned and not read from the device, so that every host and every
+    resumed run makes the same batches. Widening holds two caches, and the rest is for activations.
+    """
+    if not devices.memory:
+        return 2**29
+    return (devices.memory - jnp.dtype(devices.dtype).itemsize * count_params(config)) // 3
+
+
 def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
     """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
     config, devices = model.config, model.devices
@@ -1343,8 +1521,7 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
     batches: list[list[int]] = []
     while left := order[sum(map(len, batches)) :]:
         prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
-        most, room = (64 // samples, 2**29) if devices.on_cpu else (64, 5 * 2**30)
-        fitting = max(1, min(most, room // prompt_bytes))
+        fitting = max(1, min(64 // samples if devices.on_cpu else 64, _cache_room(config, devices) // prompt_bytes))
         batches.append(left[: devices.count << (fitting.bit_length() - 1)])
 
     results: dict[int, list[Reply]] = {}
@@ -2029,7 +2206,7 @@ def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any])
 _NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
 _NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
-_NOT_RECIPE |= {"without"}
+_NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without"}
 
 
 class _Meter:
@@ -2283,7 +2460,10 @@ class Run:
         self._meter.restart_clock()
 
     def model(self, state: State) -> Model:
-        return make_model(self._config, self._tokenizer, self._devices, state.params)
+        devices = self._devices
+        if devices.memory:  # generation has only what the state leaves free
+            devices = replace(devices, memory=max(1, devices.memory - _state_bytes(self._config, devices)))
+        return make_model(self._config, self._tokenizer, devices, state.params)
 
     def _stop(self) -> NoReturn:
         self._meter.write_line()
@@ -3186,8 +3366,8 @@ def run_script(main: Callable[[], None]) -> None:
         message = traceback.format_exc()
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             cause = str(error).partition(os.linesep)[0][:300]
-            flag = "--attention-tile" if "vmem" in cause.lower() else "--device-batch-size"  # a TPU's vector memory
-            message = f"error: out of memory; lower {flag}\n{cause}"
+            cure = "lower --attention-tile" if "vmem" in cause.lower() else MEMORY_CURE  # a TPU's vector memory
+            message = f"error: out of memory; {cure}\n{cause}"
     print(message, file=sys.stderr, flush=True)
     if jax.distributed.is_initialized():
         os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
@@ -3240,6 +3420,9 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     tiles = [64, 128, 256, 512, 1024]
     about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
     parser.flag("--attention-tile", int, None, about, choices=tiles)
+    parser.add_argument("--remat", action="store_true", help="compute activations twice, to need far less memory")
+    parser.flag("--matmul", str, None, "eight-bit products in the layers, for Ada, Hopper and later", choices=["fp8"])
+    parser.add_argument("--plain-xla", action="store_true", help="on a GPU, compile with XLA's own defaults")
     for group in ("embedding", "unembedding", "matrix", "scalar"):
         parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
     parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
@@ -3249,6 +3432,18 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
     add_device_flags(parser)
     return parser
+
+
+def training_devices(
+    args: argparse.Namespace, head_dim: int, among: Sequence[Any] | None = None, memory: int | None = None
+) -> Devices:
+    """`choose_devices`, as those flags ask."""
+    devices = choose_devices(head_dim, args.dtype, among, args.attention_tile, memory)
+    if args.matmul and not (
+        devices.has_fp8 or devices.on_cpu
+    ):  # a CPU imitates them, to show what they cost in quality
+        raise UserError(f"a {devices.kind} has no {args.matmul} products, so they would be slower; leave out --matmul")
+    return replace(devices, remat=args.remat, matmul=args.matmul, tuned=not args.plain_xla)
 
 
 def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:

@@ -46,14 +46,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, val_sources = args.data or _MIXTURE, args.val_data or (() if args.data else _VALIDATION)
     parent, data = common.open_inputs(args, sources, val_sources, moments=True)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
-    devices = common.choose_devices(config.head_dim, args.dtype, tile=args.attention_tile)
+    devices = common.training_devices(args, config.head_dim)
     tokens = args.total_batch_size or base.total_batch_size
     if tokens % config.context:
         raise common.UserError(
             f"--total-batch-size {tokens} must be a multiple of the context length, {config.context}"
         )
     layout = common.make_layout(
-        devices, tokens // config.context, config.context, args.device_batch_size, "--total-batch-size"
+        devices, tokens // config.context, config.context, args.device_batch_size, "--total-batch-size", config
     )
     rates, peak = base.rates.with_flags(args), common.tuning_peak(args, tokens)
 

@@ -76,13 +76,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
     parent, data = common.open_inputs(args, sources, val_sources)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
-    devices = common.choose_devices(config.head_dim, args.dtype, tile=args.attention_tile)
+    devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
     rows = args.examples_per_step * args.num_samples
 
     def layout_for(length: int) -> common.Layout:
-        return common.make_layout(devices, rows, length, args.device_batch_size, "--examples-per-step x --num-samples")
+        flags = "--examples-per-step x --num-samples"
+        return common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data) as run:

@@ -11,10 +11,11 @@
 #   ./run.sh setup            only make .venv
 #   ./run.sh test             lint, types and tests
 #   ./run.sh test-tpu [FLAGS] compile the speedrun for a TPU v6e-8 and check the result, on Linux with no TPU
+#   ./run.sh test-gpu [FLAGS] the same for eight H100s, with no GPU
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
-#   SKIP_CHECK=1     start the speedrun without checking the devices
+#   SKIP_CHECK=1     start the gpu and speedrun presets without checking the devices
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
 set -euo pipefail
@@ -61,6 +62,13 @@ install() {
 
 jax_version() { sed -n 's/^jax==//p' "$HERE/requirements.txt"; }
 
+# CUDA 13 needs driver 580 and cards of compute capability 7.5. A venv keeps the CUDA that it has, since two would clash.
+cuda_extra() {
+    if compgen -G "$VENV/lib/*/site-packages/jax_cuda12_plugin" >/dev/null; then echo cuda12; return; fi
+    { nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null || true; } |
+        LC_ALL=C awk -F, '$1 + 0 < 580 || $2 + 0 < 7.5 { old = 1 } END { print (old || !NR) ? "cuda12" : "cuda13" }'
+}
+
 setup() {
     [ -z "${JAXCHAT_PYTHON:-}" ] || return 0
     [ -e "$VENV/.installed-core" ] && [ -x "$PYTHON" ] || make_venv
@@ -68,7 +76,7 @@ setup() {
     if [ "${JAX_PLATFORMS:-}" = cpu ]; then
         return 0
     elif nvidia-smi -L 2>/dev/null | grep -q GPU; then
-        install cuda "jax[cuda12]==$(jax_version)"
+        install cuda "jax[$(cuda_extra)]==$(jax_version)"
     elif [ -e /dev/accel0 ] || { [ -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; }; then
         install tpu "jax[tpu]==$(jax_version)" # 0x1ae0 is Google's PCI vendor number
     fi
@@ -85,15 +93,17 @@ run_tests() {
     "$PYTHON" -m pytest -n 2 --dist worksteal "$@"
 }
 
-# The TPU compiler is 700 MB, so it gets an environment of its own. unshare cuts it off from the network.
-test_tpu() {
-    command -v unshare >/dev/null || fail "the TPU compiler needs Linux, and this needs its unshare command"
+# The compilers take 700 MB and 6 GB, so each gets an environment of its own. unshare cuts them off from the network.
+test_compiled() {
+    local chip=$1 extra=$2
+    shift 2
+    command -v unshare >/dev/null || fail "this compiler needs Linux, and its unshare command"
     export JAX_PLATFORMS=cpu
-    VENV=$HERE/.venv-tpu
+    VENV=$HERE/.venv-$chip
     PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
     setup
-    [ -n "${JAXCHAT_PYTHON:-}" ] || install tpu "jax[tpu]==$(jax_version)"
-    unshare --map-root-user --net "$PYTHON" "$HERE/tests/bench/tpu.py" "$@"
+    [ -n "${JAXCHAT_PYTHON:-}" ] || install "$extra" "jax[$extra]==$(jax_version)"
+    unshare --map-root-user --net "$PYTHON" "$HERE/tests/bench/$chip.py" "$@"
 }
 
 # ---- Presets. Each sets the flags of the five stages, and the evaluations of the base and the chat models.
@@ -222,11 +232,14 @@ prepare() {
 train() {
     local last=sft
     [ "$PRESET" != own ] || size_to_tokens
-    if [ "$PRESET" = speedrun ] && [ "${SKIP_CHECK:-0}" = 0 ]; then
+    if [[ $PRESET == gpu || $PRESET == speedrun ]] && [ "${SKIP_CHECK:-0}" = 0 ]; then
         title "Checking the devices"
         local check=(--no-sweep --no-cpu) flag
-        for flag in --attention-tile --dtype; do # so that what is checked is what will train
+        for flag in --attention-tile --dtype --matmul; do # so that what is checked is what will train
             if [[ ${PRETRAIN_FLAGS:-} =~ ${flag}[\ =]+([a-z0-9]+) ]]; then check+=("$flag" "${BASH_REMATCH[1]}"); fi
+        done
+        for flag in --remat --plain-xla; do
+            if [[ ${PRETRAIN_FLAGS:-} == *"$flag"* ]]; then check+=("$flag"); fi
         done
         script tools/check "${check[@]}"
     fi
@@ -256,7 +269,8 @@ case $PRESET in
     setup) setup; exit ;;
     check) setup; script tools/check "$@"; exit ;;
     test) run_tests "$@"; exit ;;
-    test-tpu) test_tpu "$@"; exit ;;
+    test-tpu) test_compiled tpu tpu "$@"; exit ;;
+    test-gpu) test_compiled gpu cuda12 "$@"; exit ;;
     -h | --help | help) sed -n '2,/^set /s/^# \{0,1\}//p' "$HERE/run.sh"; exit ;;
     prepare)
         [ $# -gt 0 ] || fail "usage: ./run.sh prepare PRESET"

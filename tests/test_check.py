@@ -17,7 +17,7 @@ CONFIG = common.Config(2, 32, 2, 2, 32, 320, "SL")
 def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_path):
     flags = ("--depth", 1, "--max-seq-len", 128, "--minutes", 0, "--trace", tmp_path)
     lines = support.run("tools/check", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
-    assert [line.split()[0] for line in lines[:3]] == ["ok"] * 3
+    assert [line.split()[0] for line in lines[:7]] == ["jaxchat", "machine:", "devices:", "settings:", *["ok"] * 3]
     assert [sum(words in line for line in lines) for words in ("tokens/s", "not tried")] == [1, 3]
     assert list(tmp_path.rglob("*.xplane.pb"))
     (advice,) = (line.split()[2:] for line in lines if "pretrain.py" in line)
@@ -36,6 +36,18 @@ def test_the_sweep_picks_the_fastest_setting_that_fits(monkeypatch, capsys):
     assert re.search(r"--device-batch-size 4 +out of memory", printed)
     assert "ok     tiles of 128 against plain attention" in printed
     assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128 --dtype float32"' in printed
+
+
+def test_the_sweep_tries_plain_xla_and_fp8_where_they_apply_and_checks_fp8(monkeypatch, capsys):
+    monkeypatch.setattr(common.Devices, "has_fp8", True)
+    monkeypatch.setattr(common.Devices, "compiler_options", {"xla_allow_excess_precision": False})
+    monkeypatch.setattr(hardware, "time_step", lambda config, devices, *_: 2 - devices.tuned + bool(devices.matmul))
+    hardware.sweep(CONFIG, support.cpu_devices(), float("inf"), None)
+    printed = capsys.readouterr().out
+    assert "ok     fp8 against float32 gradients" in printed
+    advice = re.search('PRETRAIN_FLAGS="(.*)"', printed)[1].split()
+    args = pretrain._parse_args(["--dry-run", *advice])
+    assert (args.matmul, args.plain_xla) == ("fp8", True)
 
 
 def test_falling_back_to_the_cpu_can_be_refused(monkeypatch):

@@ -141,7 +141,7 @@ def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up):
     def loss(params):
         return look_up(params["tables"]["wte"], (ids * 3) % len(params["tables"]["wte"])).astype(jnp.float32).sum()
 
-    gradient = common._value_and_grad(config, loss, weights)[1]["tables"]["wte"]
+    gradient = common._value_and_grad(config, support.cpu_devices(), loss, weights)[1]["tables"]["wte"]
     assert gradient[21].tolist() == [2000] * 32 and gradient.sum() == 2000 * 32
 
 

@@ -1,6 +1,7 @@
 """run.sh's presets at a tiny size, and the installed command."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -48,7 +49,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, online, tmp_path)
     done = run(support.ROOT / "run.sh", preset, cwd=tmp_path, **env)
     assert not server.seen
     assert "To carry on" in done.stdout
-    assert ("cached against full logits" in done.stdout) == (preset == "speedrun")
+    assert ("cached against full logits" in done.stdout) == (preset != "laptop")
     report = (tmp_path / "my run" / "report.md").read_text()
     assert "hellaswag" in report and "gsm8k" in report and "Before and after rl" in report
 
@@ -88,6 +89,40 @@ def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
     run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
     expected = "check.py --no-sweep --no-cpu --attention-tile 256 --dtype float32"
     assert expected in " ".join((tmp_path / "commands").read_text().split())
+
+
+@pytest.mark.parametrize("preset", ["gpu", "speedrun"])
+def test_a_preset_for_accelerators_stops_where_the_check_finds_none(preset, tmp_path):
+    (tmp_path / "python").write_text(RECORDER + 'case "$*" in *check.py*--no-cpu*) exit 1;; esac\n')
+    (tmp_path / "python").chmod(0o755)
+    run(support.ROOT / "run.sh", preset, cwd=tmp_path, status=1, JAXCHAT_PYTHON=tmp_path / "python")
+    assert "pretrain.py" not in (tmp_path / "commands").read_text()
+
+
+@pytest.mark.parametrize(
+    ("cards", "extra"),
+    [
+        ("580.65.06, 12.0", "cuda13"),
+        ("590.44.01, 7.5\n590.44.01, 9.0", "cuda13"),
+        ("575.57.08, 9.0", "cuda12"),
+        ("580.65.06, 9.0\n580.65.06, 7.0", "cuda12"),
+        ('Field "compute_cap" is not a valid field to query.', "cuda12"),
+    ],
+)
+def test_setup_installs_the_cuda_that_the_driver_and_cards_allow(cards, extra, tmp_path):
+    programs = {
+        "nvidia-smi": f"[ $1 = -L ] && echo 'GPU 0' || echo '{cards}'",
+        "uv": 'echo "$@" >>installed; mkdir -p .venv',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "tests").mkdir()
+    for name in ("run.sh", "requirements.txt", "tests/requirements.txt"):
+        shutil.copy(support.ROOT / name, tmp_path / name)
+    path = f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    run(tmp_path / "run.sh", "setup", cwd=tmp_path, PATH=path, JAXCHAT_PYTHON="", JAX_PLATFORMS="")
+    assert f"jax[{extra}]==" in (tmp_path / "installed").read_text()
 
 
 def test_sigterm_reaches_the_stage_and_ends_the_pipeline(tmp_path):

@@ -4,12 +4,14 @@
 
 The checks compare the fast path with plain float32 code on the same devices, and exit with status 1 if one fails.
 The sweep times the train step of a probe, which is as wide as the model of --depth but has only four layers.
+All that it prints is one block, to paste into a bug report.
 """
 
 import argparse
 import functools
 import math
 import os
+import platform
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -26,10 +28,10 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 import common
-from common import Config, Devices, Params, UserError, log
+from common import Config, Devices, Params, UserError
 
 # Of the error's length to the reference's. Rounding stays well below these, and a wrong mask or sum goes well above.
-TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}
+TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2, "fp8": 0.25}  # fp8's gradients have two bits of mantissa
 SLACK = 3  # for the gradients of gates and scalars, which are sums that nearly cancel
 BYTES = common.Tokenizer([bytes([byte]) for byte in range(256)])  # nothing here reads text
 
@@ -53,7 +55,7 @@ exactly = functools.partial(jax.default_matmul_precision, "highest")
 
 
 def plain(devices: Devices) -> Devices:
-    return replace(devices, dtype="float32", attention="blocked")
+    return replace(devices, dtype="float32", attention="blocked", remat=False, matmul=None)
 
 
 def working_copy(config: Config, devices: Devices, params: Params) -> Params:
@@ -123,8 +125,9 @@ def by_name(tree: Params) -> dict[str, np.ndarray]:
 
 def check_gradients(config: Config, devices: Devices) -> Comparisons:
     params, batch = random_params(config, devices), random_batch(config, devices, 4 * devices.count)
+    program = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2), compiler_options=devices.compiler_options)
     with jax.set_mesh(devices.mesh):
-        _, found = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))(config, devices, 2, params, batch)
+        _, found = program(config, devices, 2, params, batch)
     with exactly():
         whole = summed_gradients(config, plain(devices), working_copy(config, plain(devices), params), batch)
     found = by_name(found)
@@ -166,7 +169,7 @@ def judge(checks: dict[str, Comparisons], dtype: str) -> None:
         show(f"{verdict:6} {title}: error {worst.error:.1e} of {limit:.1e} allowed ({worst.name})")
         failed += [] if verdict == "ok" else [title]
     if failed:
-        cure = "try another JAX version or --dtype; SKIP_CHECK=1 ./run.sh speedrun trains all the same"
+        cure = "try another JAX version or --dtype; with SKIP_CHECK=1, ./run.sh trains all the same"
         raise UserError(f"these devices give wrong results ({'; '.join(failed)}): {cure}")
 
 
@@ -199,56 +202,86 @@ def time_step(config: Config, devices: Devices, layout: common.Layout, trace: Pa
     return 2 * batch.inputs.size / float(multihost_utils.broadcast_one_to_all(np.float32(np.median(times))))
 
 
+class Setting(NamedTuple):
+    microbatch: int
+    devices: Devices
+
+    @property
+    def flags(self) -> str:
+        microbatch, devices = self
+        tile, matmul = f" --attention-tile {devices.tile}", f" --matmul {devices.matmul}"
+        others = tile * bool(devices.tile) + matmul * bool(devices.matmul) + " --plain-xla" * (not devices.tuned)
+        return f"--device-batch-size {microbatch}{others}"
+
+
 def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
-    """First the rows at the usual tile, and then the tiles at the best rows, for as long as the time lasts."""
-    probe, usual = replace(model, depth=min(4, model.depth)), common.rows_at_once(devices, model.context)
-    rows = devices.count * usual * (4 if devices.on_cpu else 16)
-    tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
-    speeds: dict[tuple[int, int | None], float] = {}
+    """Vary one thing at a time from the best setting so far, for as long as the time lasts."""
+    probe, usual = replace(model, depth=min(4, model.depth)), common.rows_at_once(devices, model.context, model)
+    usual = 1 << (usual.bit_length() - 1)  # as in a run, whose batch is a power of two
+    rows = devices.count * max(4 * usual, 1 if devices.on_cpu else 64)
+    speeds: dict[Setting, float] = {}
     longest = 0.0
     show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {probe.context} tokens a step")
 
-    def flags(microbatch: int, tile: int | None) -> str:
-        return f"--device-batch-size {microbatch}" + (f" --attention-tile {tile}" if tile else "")
+    def measure(setting: Setting, trace: Path | None = None) -> float:
+        return time_step(probe, setting.devices, common.Layout(rows, probe.context, setting.microbatch), trace)
 
-    def measure(microbatch: int, tile: int | None, trace: Path | None = None) -> float:
-        return time_step(probe, replace(devices, tile=tile), common.Layout(rows, probe.context, microbatch), trace)
-
-    def attempt(microbatch: int, tile: int | None) -> None:
+    def attempt(setting: Setting) -> None:
         nonlocal longest
         began = time.monotonic()
         if speeds and common.on_any_host(began + 1.2 * longest > deadline)[0]:
-            return show(f"  {flags(microbatch, tile):46} not tried, for lack of time; raise --minutes")
+            return show(f"  {setting.flags:60} not tried, for lack of time; raise --minutes")
         try:
-            speed = speeds[microbatch, tile] = measure(microbatch, tile)
+            speed = speeds[setting] = measure(setting)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return show(f"  {flags(microbatch, tile):46} out of memory")
+            return show(f"  {setting.flags:60} out of memory")
         longest, peak = max(longest, time.monotonic() - began), devices.peak_flops
         flops = speed * common.flops_per_token(probe)
         use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
-        show(f"  {flags(microbatch, tile):46} {speed:12,.0f} tokens/s, {use}")
+        show(f"  {setting.flags:60} {speed:12,.0f} tokens/s, {use}")
+
+    def best() -> Setting:
+        return max(speeds, key=speeds.__getitem__)
 
     for microbatch in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
-        attempt(microbatch, devices.tile)
+        attempt(Setting(microbatch, devices))
     if not speeds:
         raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
-    microbatch, _ = max(speeds, key=speeds.__getitem__)
-    for tile in tiles:
-        if tile != devices.tile_for(probe.context) and tile <= probe.context:
-            attempt(microbatch, tile)
-    best = max(speeds, key=speeds.__getitem__)
-    if best[1] != devices.tile:
-        checked = check_attention(model, replace(devices, tile=best[1]))
-        judge({f"tiles of {best[1]} against plain attention": checked}, devices.dtype)
-    advice = f"{flags(*best)} --dtype {devices.dtype}"
+    tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
+    changes: list[dict[str, Any]] = [{"tuned": False}] if devices.compiler_options else []
+    changes += [{"tile": tile} for tile in tiles if devices.tile_for(probe.context) != tile <= probe.context]
+    changes += [{"matmul": "fp8"}] if devices.has_fp8 and not devices.matmul else []
+    for change in changes:
+        attempt(Setting(best().microbatch, replace(best().devices, **change)))
+    if (chosen := best().devices).tile != devices.tile:
+        judge({f"tiles of {chosen.tile} against plain attention": check_attention(model, chosen)}, devices.dtype)
+    if chosen.matmul != devices.matmul:
+        judge({"fp8 against float32 gradients": check_gradients(small_model(model.context), chosen)}, "fp8")
+        show("--matmul fp8 changes the rounding, and so the model: see docs/performance.md for what it costs")
+    advice = f"{best().flags} --dtype {devices.dtype}"
     show(f'best: PRETRAIN_FLAGS="{advice}"')
     show("The whole model needs more memory than the probe. To see that it fits:")
     show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {advice}")
     if trace:
-        measure(*best, trace)
+        measure(best(), trace)
         show(f"three steps are traced in {trace}, for XProf or TensorBoard")
+
+
+def small_model(context: int) -> Config:
+    return Config(3, 256, 2, 2, min(context, 512), 1024, "SL")
+
+
+def describe_machine(devices: Devices) -> None:
+    """What a bug report needs. Of the environment, only the settings that bear on speed are shown."""
+    memory = f", {devices.memory / 2**30:.1f} GiB each" if devices.memory else ""
+    runtime = " ".join(jax.devices()[0].client.platform_version.split())
+    settings = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAX_PLATFORMS", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    show(f"jaxchat {common.code_fingerprint()}, JAX {jax.__version__} ({runtime}), Python {platform.python_version()}")
+    show(f"machine: {platform.platform()}, {os.cpu_count()} cores, {jax.process_count()} host(s)")
+    show(f"devices: {devices}{memory}")
+    show("settings: " + " ".join(f"{name}={os.environ[name]!r}" for name in settings if name in os.environ))
 
 
 def show(line: str) -> None:
@@ -262,6 +295,9 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     sizes = [2**power for power in range(6, 14)]
     parser.flag("--max-seq-len", int, None, "its context (default: 2048, or 256 on a CPU)", choices=sizes)
     parser.flag("--attention-tile", int, None, "to check, and to start the sweep from", choices=sizes[:5])
+    parser.flag("--matmul", str, None, "to check, and to sweep with", choices=["fp8"])
+    parser.add_argument("--remat", action="store_true", help="to check, and to sweep with")
+    parser.add_argument("--plain-xla", action="store_true", help="to check, and to sweep with")
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
     parser.add_argument("--no-sweep", action="store_true", help="run only the checks")
@@ -274,20 +310,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes
     common.start_jax(args)
-    devices = common.choose_devices(128, args.dtype, tile=args.attention_tile)
+    devices = common.training_devices(args, 128)
     if args.no_cpu and devices.on_cpu and os.environ.get("JAX_PLATFORMS") != "cpu":
-        raise UserError("JAX finds no TPU or GPU here; install jax[tpu] or jax[cuda12], or set JAX_PLATFORMS=cpu")
+        raise UserError(
+            "JAX finds no TPU or GPU here; JAX_PLATFORMS=cuda or tpu shows why, and JAX_PLATFORMS=cpu trains all the same"
+        )
     depth, context = args.depth or (4 if devices.on_cpu else 24), args.max_seq_len or (256 if devices.on_cpu else 2048)
     heads = math.ceil(depth / 2)
     model = Config(depth, 128 * heads, heads, heads, context, 4096 if devices.on_cpu else 32768, "SSSL")
-    log(f"checking {devices}")
-    small = Config(3, 256, 2, 2, min(context, 512), 1024, "SL")
+    describe_machine(devices)
+    small = small_model(context)
     checks = {
         f"{devices.attention} against plain attention": check_attention(model, devices),
-        "accumulated against whole-batch gradients": check_gradients(small, devices),
+        "accumulated against whole-batch gradients": check_gradients(small, replace(devices, matmul=None)),
         "cached against full logits": check_cache(small, devices),
     }
     judge(checks, devices.dtype)
+    if devices.matmul:
+        judge({"fp8 against float32 gradients": check_gradients(small, devices)}, "fp8")
     if not args.no_sweep:
         sweep(model, devices, deadline, args.trace)
 
