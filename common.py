@@ -48,7 +48,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -1100,32 +1100,67 @@ def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Par
     return params | {"tables": tables | {name: Given(rows, tables.get(name)) for name, rows in embeddings.items()}}
 
 
+class _StandIn:
+    """Takes a weight's place in the train step. In any use but the one that it is for, it acts as the plain array."""
+
+    def __jax_array__(self) -> Array:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__jax_array__(), name)
+
+    def __len__(self) -> int:
+        return len(self.__jax_array__())
+
+    def __init_subclass__(cls) -> None:
+        for name in "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow neg abs".split():
+            method = f"__{name}__"  # Python looks for operators in the class, and never asks __getattr__
+            setattr(cls, method, lambda self, *others, method=method: self.__getattr__(method)(*others))
+
+
 @jax.tree_util.register_dataclass
 @dataclass
-class _EightBit:
-    """Marks a weight whose products are eight-bit. In any other use it is the plain array."""
+class _Matrix(_StandIn):
+    """A weight that brings its own way of multiplying, for `_product`."""
 
     values: Array
+    product: Callable[[str, Array, Array], Array] = field(metadata={"static": True})
 
-    def reshape(self, *shape: int) -> _EightBit:
-        return _EightBit(self.values.reshape(*shape))
+    def reshape(self, *shape: Any) -> _Matrix:
+        return _Matrix(self.values.reshape(*shape), self.product)
 
-    def __getitem__(self, index: Any) -> _EightBit:
-        return _EightBit(self.values[index])
+    def __getitem__(self, index: Any) -> _Matrix:
+        return _Matrix(self.values[index], self.product)
 
     def __jax_array__(self) -> Array:
         return self.values
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.values, name)
 
-
-def _product(axes: str, x: Array, weight: Array | _EightBit) -> Array:
+def _product(axes: str, x: Array, weight: Array | _Matrix) -> Array:
     """`einsum`, in the weight's number format."""
     x = x.astype(weight.dtype)
-    if isinstance(weight, _EightBit):
-        return _fp8_product(axes, x, weight.values)
-    return jnp.einsum(axes, x, weight)
+    return weight.product(axes, x, weight.values) if isinstance(weight, _Matrix) else jnp.einsum(axes, x, weight)
+
+
+def _with_gradients(
+    product: Callable[..., Array], for_x: Callable[..., Array], for_weight: Callable[..., Array]
+) -> Any:
+    """An einsum of x and a weight, whose two gradients are the einsums that the other two functions make."""
+
+    def backward(axes: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+        x, w, y = re.split(",|->", axes)
+        return for_x(f"{y},{w}->{x}", gradient, factors[1]), for_weight(f"{y},{x}->{w}", gradient, factors[0])
+
+    wrapped = jax.custom_vjp(lambda axes, x, weight: product(axes, x, weight), nondiff_argnums=(0,))
+    wrapped.defvjp(lambda axes, *factors: (product(axes, *factors), factors), backward)
+    return wrapped
+
+
+def _narrow_first(axes: str, gradient: Array, x: Array) -> Array:
+    """A CPU transposes the first factor, slowly, so the narrower one goes first. The barrier keeps it there."""
+    if axes != "...o,...i->oi" or gradient.shape[-1] <= x.shape[-1]:
+        return jnp.einsum(axes, gradient, x)
+    return lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T @ gradient.reshape(-1, gradient.shape[-1])).T
 
 
 def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m3fn) -> Array:
@@ -1138,15 +1173,9 @@ def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m
     return (scale * jnp.einsum(axes, *factors, preferred_element_type=a.dtype)).astype(a.dtype)
 
 
-def _fp8_gradients(axes: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, ...]:
-    """A gradient takes the format with more range and less precision."""
-    x, w, y = re.split(",|->", axes)
-    pairs = (f"{y},{w}->{x}", factors[1]), (f"{y},{x}->{w}", factors[0])
-    return tuple(_scaled_einsum(axes, gradient, other, jnp.float8_e5m2) for axes, other in pairs)
-
-
-_fp8_product = jax.custom_vjp(lambda axes, x, weight: _scaled_einsum(axes, x, weight), nondiff_argnums=(0,))
-_fp8_product.defvjp(lambda axes, *factors: (_scaled_einsum(axes, *factors), factors), _fp8_gradients)
+_fp8_gradient = functools.partial(_scaled_einsum, a_format=jnp.float8_e5m2)  # more range, and less precision
+_fp8_product = _with_gradients(_scaled_einsum, _fp8_gradient, _fp8_gradient)
+_cpu_product = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
 
 
 def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array:
@@ -1265,7 +1294,7 @@ _look_up.defjvps(None, lambda change, rows, _, __, ids: lax.optimization_barrier
 
 @jax.tree_util.register_dataclass
 @dataclass
-class _Table:
+class _Table(_StandIn):
     """A table whose gradient goes to `zeros`, which is float32. The compiler never makes that array."""
 
     values: Array
@@ -1274,20 +1303,14 @@ class _Table:
     def __getitem__(self, ids: Any) -> Array:
         return _look_up(self.values, self.zeros, ids) if isinstance(ids, Array) else self.__jax_array__()[ids]
 
-    def __jax_array__(self) -> Array:  # any other use than a lookup is right too, though slower
+    def __jax_array__(self) -> Array:
         return self.values + self.zeros
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__jax_array__(), name)
-
-    def __len__(self) -> int:
-        return len(self.values)
 
 
 def _value_and_grad(
     config: Config, devices: Devices, loss: Callable[[Params], Array], weights: Params
 ) -> tuple[Array, Params]:
-    """`jax.value_and_grad`, with eight-bit products if they are on, and with tables' gradients summed in float32.
+    """`jax.value_and_grad`, with the products that suit the devices, and with tables' gradients summed in float32.
 
     In bfloat16, a row's sum would stop growing after 256 uses.
     """
@@ -1298,8 +1321,11 @@ def _value_and_grad(
     def wrap(group: str, weight: Array, variable: Array) -> Any:
         if group in tables:
             return _Table(weight, variable)
-        is_large = group == "matrix" and min(weight.shape[-2:]) >= 32  # which leaves out the gates
-        return _EightBit(variable) if devices.matmul and is_large else variable
+        if group != "matrix" or min(weight.shape[-2:]) < 32:  # which leaves out the gates
+            return variable
+        if devices.matmul:
+            return _Matrix(variable, _fp8_product)
+        return _Matrix(variable, _cpu_product) if devices.on_cpu and weight.shape[-2] > weight.shape[-1] else variable
 
     variables = jax.tree.map(
         lambda group, w: jnp.zeros(w.shape, jnp.float32) if group in tables else w, groups, weights

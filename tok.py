@@ -6,6 +6,8 @@ python tok.py --data my_books/ notes.jsonl:x3 --out runs/mine/tokens
 """
 
 import argparse
+import contextlib
+import gc
 import heapq
 import importlib.util
 import itertools
@@ -157,18 +159,35 @@ def _training_text(read: Callable[[], Iterator[str]], max_chars: int) -> Iterato
 
 def _count_words(texts: Iterable[str]) -> Counter[str]:
     """How often the split pattern gives each word."""
-    # The pattern is slow, and never joins a space to what is not white space before it. So cut there with a fast
-    # pattern first, and run the slow one once for each distinct piece.
-    cut = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+").findall
+    # The pattern is slow, and never joins a space to what is not white space before it. So split at those spaces first,
+    # and run it once for each distinct piece. The other spaces hide meanwhile, as a character that no text holds.
+    hide, hidden = re.compile(r" (?<=\s )").sub, "\ud800"
     split = regex.compile(common.SPLIT_PATTERN).findall
     words: Counter[str] = Counter()
     for group in _groups(texts, 100_000_000):
-        for piece, count in Counter(itertools.chain.from_iterable(map(cut, group))).items():
-            for word in split(piece):
-                words[word] += count
+        pieces: dict[str, Counter[str]] = {"": Counter(), " ": Counter()}  # by what came before them
+        for text in group:
+            first, *others = hide(hidden, text).split(" ")
+            pieces[""][first] += 1
+            pieces[" "].update(others)
+        for space, counts in pieces.items():
+            for piece, count in counts.items():
+                for word in split(space + piece.replace(hidden, " ")):
+                    words[word] += count
     return words
 
 
+@contextlib.contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Python's collector would scan millions of lists that hold only numbers, again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_no_cycle_collection()
 def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
     """Up to `size` tokens: the bytes, then again and again the most frequent pair, the lowest ranks winning a tie.
 

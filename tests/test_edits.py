@@ -145,6 +145,25 @@ def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up):
     assert gradient[21].tolist() == [2000] * 32 and gradient.sum() == 2000 * 32
 
 
+def test_a_weight_in_the_train_step_can_be_used_as_any_array_can():
+    config = config_for()
+    weights = jax.tree.map(jnp.asarray, random_params(config))
+
+    def loss(params):
+        fc, table = params["layers"][0]["fc"], params["tables"]["wte"]
+        uses = [
+            (2 * fc - fc**2) @ table.T,
+            table[:128] @ jnp.tanh(fc).T,
+            fc[1:3] / 2,
+            table[None] * fc[0],
+            fc[:32] + fc[32:64],
+        ]
+        return sum(jnp.sin(use).sum() for use in uses)
+
+    found = common._value_and_grad(config, support.cpu_devices(), loss, weights)[1]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, jax.grad(loss)(weights))
+
+
 # ---- Muon, used elsewhere
 
 

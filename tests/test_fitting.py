@@ -45,7 +45,7 @@ def test_remat_computes_the_layers_again_and_gives_the_same_gradients(plain):
 def test_fp8_gradients_are_close_and_every_product_of_a_layers_matrix_is_eight_bit(plain, remat):
     found, program = gradients(matmul="fp8", remat=remat)
     matrices = [error for name, error in errors(found, plain[0]).items() if found[name].size > 1000]
-    assert 0.01 < min(matrices) and max(matrices) < 0.25
+    assert min(matrices) > 0.01 and max(matrices) < 0.25
     products = [line for line in program.splitlines() if "dot_general" in line and line.count("xf8E") == 2]
     assert len(products) == 3 * (3 * 6 + 5 * remat)
 
@@ -54,7 +54,7 @@ def test_fp8_gradients_are_close_and_every_product_of_a_layers_matrix_is_eight_b
 def test_an_fp8_product_and_its_gradients_scale_with_their_factors(size):
     rng = np.random.default_rng(0)
     x, weight, change = (rng.standard_normal(shape, np.float32) for shape in [(2, 40, 48), (56, 48), (2, 40, 56)])
-    found, backward = jax.vjp(lambda x, w: common._linear(x, common._EightBit(w)), size * x, weight)
+    found, backward = jax.vjp(lambda x, w: common._linear(x, common._Matrix(w, common._fp8_product)), size * x, weight)
     d_x, d_weight = backward(change)
     pairs = (
         (found, size, x @ weight.T),

@@ -313,7 +313,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     devices = common.training_devices(args, 128)
     if args.no_cpu and devices.on_cpu and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise UserError(
-            "JAX finds no TPU or GPU here; JAX_PLATFORMS=cuda or tpu shows why, and JAX_PLATFORMS=cpu trains all the same"
+            "JAX finds no TPU or GPU here; JAX_PLATFORMS=cuda or tpu shows why, and =cpu goes on without one"
         )
     depth, context = args.depth or (4 if devices.on_cpu else 24), args.max_seq_len or (256 if devices.on_cpu else 2048)
     heads = math.ceil(depth / 2)

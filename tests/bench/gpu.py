@@ -34,7 +34,7 @@ def untouched_bytes(lines):
             total += 2 * max(0, size_of(result) - size_of(update))
         for at, operand in enumerate(operands):
             is_part = at == 0 and operation in ("gather", "slice", "dynamic-slice")
-            read[operand].append((result if is_part else shapes[operand]))
+            read[operand].append(result if is_part else shapes[operand])
     inputs = [name for name, _, operation, _ in map(parse, lines) if operation == "parameter" and read[name]]
     return total + sum(max(0, size_of(shapes[name]) - size_of(" ".join(read[name]))) for name in inputs)
 
