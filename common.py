@@ -48,7 +48,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from decimal import Decimal
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -103,7 +103,21 @@ class Config:
     optimizer: str = "muon"  # of the layers' matrices; or "adamw"
 
     def __post_init__(self) -> None:
-        _check_config(self)
+        if not re.fullmatch("[SL]+", self.window_pattern):
+            raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {self.window_pattern!r}")
+        if self.heads % self.kv_heads:
+            raise UserError(f"--kv-heads {self.kv_heads} must divide the {self.heads} query heads")
+        gates = max(self.smear * self.smear_channels, self.value_embeddings * self.value_gate_channels)
+        if self.width % (2 * self.heads) or self.width < gates:
+            raise UserError(
+                f"the head size must be even and the width at least {gates}, which the gates read; change --head-dim"
+            )
+        if round(self.mlp_ratio * self.width) < 1 or min(self.smear_channels, self.value_gate_channels) < 1:
+            raise UserError("the MLP and the gates need at least one channel each; --without drops a part of the model")
+        if self.rotary_base < 1:
+            raise UserError(f"--rotary-base must be at least 1, not {self.rotary_base}")
+        if self.optimizer not in ("muon", "adamw"):
+            raise UserError(f"the optimizer is muon or adamw, not {self.optimizer!r}")
 
     @property
     def head_dim(self) -> int:
@@ -112,9 +126,9 @@ class Config:
     @property
     def windows(self) -> list[int]:
         """How many earlier positions each layer sees. The last layer's window is always long."""
-        sizes = {"L": self.context, "S": self.short_window or round_up(math.ceil(self.context / 4), 128)}
-        letters = itertools.islice(itertools.cycle(self.window_pattern), self.depth - 1)
-        return [*(sizes[letter] for letter in letters), self.context]
+        short = self.short_window or round_up(math.ceil(self.context / 4), 128)
+        letters = (self.window_pattern * self.depth)[: self.depth - 1] + "L"
+        return [short if letter == "S" else self.context for letter in letters]
 
 
 class Spec(NamedTuple):
@@ -222,8 +236,8 @@ class _Inputs(NamedTuple):
 # Matrices and activations are bfloat16 on accelerators. Vectors and scalars stay float32, and so do their gradients.
 
 
-def _linear(x: Array, weight: Array) -> Array:
-    return _product("...i,oi->...o", x, weight)
+def _linear(devices: Devices, x: Array, weight: Array) -> Array:
+    return _product(devices, "...i,oi->...o", x, weight)
 
 
 def _inverse_rms(x: Array) -> Array:
@@ -237,7 +251,7 @@ def _norm(x: Array) -> Array:
 
 def _gate(x: Array, weight: Array) -> Array:
     """Numbers between 0 and 1, read from the first few channels of x."""
-    return jax.nn.sigmoid(_linear(x[..., : weight.shape[1]], weight).astype(jnp.float32))
+    return jax.nn.sigmoid((x[..., : weight.shape[1]].astype(weight.dtype) @ weight.T).astype(jnp.float32))
 
 
 def _rotary(config: Config, x: Array, positions: Array) -> Array:
@@ -250,13 +264,14 @@ def _rotary(config: Config, x: Array, positions: Array) -> Array:
 
 @jax.named_scope("embed")
 def _embed(config: Config, params: Params, inputs: _Inputs) -> Array:
+    dtype = params["layers"][0]["q"].dtype
     tokens = jnp.concatenate([inputs.previous[:, :1], inputs.tokens], axis=1)  # (B, 1 + T)
-    embeddings = _norm(params["tables"]["wte"][tokens])
+    embeddings = _norm(_look_up(params["tables"]["wte"], tokens, dtype))
     x, before = embeddings[:, 1:], embeddings[:, :-1]
     if config.smear:  # mix in the previous token, which gives every layer bigrams for free
         strength = params["smear_lambda"] * _gate(x, params["smear_gate"])
         x = x + strength * (inputs.positions > 0)[..., None] * before
-    return x
+    return x.astype(dtype)
 
 
 def _mix(config: Config, params: Params, index: int, x: Array, x0: Array) -> Array:
@@ -278,8 +293,8 @@ def _attention(
     k = _rotary(config, k, inputs.positions) * (config.qk_gain * _inverse_rms(k))
     if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
         strength = config.value_gate_scale * _gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
-        embedding = params["tables"][f"value_{index}"][inputs.tokens].reshape(*strength.shape, -1)
-        v = v + (strength[..., None] * embedding).swapaxes(1, 2)
+        embedding = _look_up(params["tables"][f"value_{index}"], inputs.tokens, v.dtype)
+        v = v + (strength[..., None] * embedding.reshape(*strength.shape, -1)).swapaxes(1, 2)
     y, kv = _attend_in_layer(devices, inputs, index, q, k, v, config.windows[index], layer["q"].dtype)
     return _from_heads(devices, y, layer["attn_proj"]), kv
 
@@ -289,9 +304,9 @@ def _activation(x: Array) -> Array:
 
 
 @jax.named_scope("mlp")
-def _mlp(layer: Params, x: Array) -> Array:
-    hidden = _recomputed(_activation)(_linear(x, layer["fc"]))
-    return _linear(hidden, layer["mlp_proj"])
+def _mlp(devices: Devices, layer: Params, x: Array) -> Array:
+    hidden = _recomputed(_activation)(_linear(devices, x, layer["fc"]))
+    return _linear(devices, hidden, layer["mlp_proj"])
 
 
 def _layer(
@@ -300,7 +315,7 @@ def _layer(
     x = _mix(config, params, index, x, x0)
     attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
     x = x + attended
-    x = x + _mlp(params["layers"][index], _norm(x))
+    x = x + _mlp(devices, params["layers"][index], _norm(x))
     return x, kv
 
 
@@ -319,8 +334,8 @@ def forward(
     `embeddings` gives, by table, the (B, T, ...) rows to use in place of looking the tokens up.
     """
     params, inputs = _with_embeddings(params, embeddings), _locate(tokens, past)
-    x = x0 = _embed(config, params, inputs).astype(params["layers"][0]["q"].dtype)
-    layer = jax.checkpoint(_layer, static_argnums=(0, 1, 2)) if devices.remat else _layer
+    x = x0 = _embed(config, params, inputs)
+    layer = _rematerialized(_layer) if devices.remat else _layer
     kvs = []
     for index in range(config.depth):
         x, kv = layer(config, devices, index, params, x, x0, inputs)
@@ -370,13 +385,16 @@ def cross_entropy(scores: Array, targets: Array) -> Array:
 
 
 def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array) -> Array:
-    """What training minimises at each position. Validation measures plain cross-entropy, whatever is added here."""
+    """What training minimises, for a chunk of positions: (N, D) and (N,) give (N,). Validation does not use it."""
     scores = logits(config, lm_head, hidden, hidden.dtype)
     return cross_entropy(scores, targets)
 
 
 def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
-    """The weighted sum of the tokens' losses. It is taken in chunks, as all the logits at once would fill memory."""
+    """One microbatch's share of the step's loss. Scale a term that you add by `batch.weights.sum()`, which is that share.
+
+    The tokens' losses are taken in chunks, as all the logits at once would fill memory.
+    """
     hidden, _ = forward(config, devices, params, batch.inputs)
     return _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
 
@@ -532,12 +550,13 @@ def loss_and_gradients(
     config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch
 ) -> tuple[Array, Params]:
     """A batch's loss for each target, and its gradients. Each device takes its rows `microbatch` at a time."""
+    loss = functools.partial(_loss, config, replace(devices, training=True))
     targets = jnp.maximum((batch.targets >= 0).sum(), 1)
     batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / targets)
 
     def accumulate(weights: Params, rows: Batch) -> tuple[Array, Params]:
         def add(totals: tuple[Array, Params], rows: Batch) -> tuple[tuple[Array, Params], None]:
-            found = _value_and_grad(config, devices, lambda weights: _loss(config, devices, weights, rows), weights)
+            found = jax.value_and_grad(loss)(_widen_tables(config, weights), rows)
             return jax.tree.map(jnp.add, totals, found), None
 
         zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
@@ -677,6 +696,7 @@ class Devices:
     tile: int | None = None  # of the attention kernel, in place of its default
     remat: bool = False  # run each layer again in the backward pass, in place of storing its activations
     matmul: str | None = None  # "fp8" for the layers' products in training
+    training: bool = False  # set inside the train step, where some kernels differ
     tuned: bool = True  # whether the train step is compiled with `_GPU_OPTIONS`
     memory: int | None = None  # the bytes that each accelerator offers
 
@@ -925,7 +945,9 @@ def _working_copy(devices: Devices, params: Params) -> Params:
 
 
 def make_model(config: Config, tokenizer: Tokenizer, devices: Devices, params: Params) -> Model:
-    """A model to run, from the weights of a `State`."""
+    """A model to run, from plain arrays or from the sharded weights of a `State`."""
+    if not isinstance(getattr(params["lm_head"], "sharding", None), NamedSharding):
+        params = _place(_host_arrays(params), _param_shapes(config, devices))
     return Model(config, tokenizer, devices, jax.jit(_working_copy, static_argnums=0)(devices, params))
 
 
@@ -1086,60 +1108,27 @@ def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Par
     if not embeddings:
         return params
     tables = params.get("tables", {})
-
-    @dataclass
-    class Given:
-        rows: Array
-        table: Array | None
-
-        def __getitem__(self, ids: Array) -> Array:
-            extra = ids.shape[1] - self.rows.shape[1]  # `_embed` also asks for the token before the first
-            first = 0 * self.rows[:, :extra] if self.table is None else self.table[ids[:, :extra]]
-            return jnp.concatenate([first, self.rows], axis=1)
-
-    return params | {"tables": tables | {name: Given(rows, tables.get(name)) for name, rows in embeddings.items()}}
+    return params | {"tables": tables | {name: _GivenRows(rows, tables.get(name)) for name, rows in embeddings.items()}}
 
 
-class _StandIn:
-    """Takes a weight's place in the train step. In any use but the one that it is for, it acts as the plain array."""
+class _GivenRows(NamedTuple):
+    rows: Array
+    table: Array | None
 
-    def __jax_array__(self) -> Array:
-        raise NotImplementedError
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__jax_array__(), name)
-
-    def __len__(self) -> int:
-        return len(self.__jax_array__())
-
-    def __init_subclass__(cls) -> None:
-        for name in "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow neg abs".split():
-            method = f"__{name}__"  # Python looks for operators in the class, and never asks __getattr__
-            setattr(cls, method, lambda self, *others, method=method: self.__getattr__(method)(*others))
+    def look_up(self, ids: Array) -> Array:
+        extra = ids.shape[1] - self.rows.shape[1]  # `_embed` also asks for the token before the first
+        first = 0 * self.rows[:, :extra] if self.table is None else self.table[ids[:, :extra]]
+        return jnp.concatenate([first, self.rows], axis=1)
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class _Matrix(_StandIn):
-    """A weight that brings its own way of multiplying, for `_product`."""
-
-    values: Array
-    product: Callable[[str, Array, Array], Array] = field(metadata={"static": True})
-
-    def reshape(self, *shape: Any) -> _Matrix:
-        return _Matrix(self.values.reshape(*shape), self.product)
-
-    def __getitem__(self, index: Any) -> _Matrix:
-        return _Matrix(self.values[index], self.product)
-
-    def __jax_array__(self) -> Array:
-        return self.values
-
-
-def _product(axes: str, x: Array, weight: Array | _Matrix) -> Array:
-    """`einsum`, in the weight's number format."""
+def _product(devices: Devices, axes: str, x: Array, weight: Array) -> Array:
+    """`einsum` of activations and a layer's matrix, in the matrix's number format."""
     x = x.astype(weight.dtype)
-    return weight.product(axes, x, weight.values) if isinstance(weight, _Matrix) else jnp.einsum(axes, x, weight)
+    if devices.training and devices.matmul:
+        return _fp8_product(axes, x, weight)
+    if devices.training and devices.on_cpu:
+        return _cpu_product(axes, x, weight)
+    return jnp.einsum(axes, x, weight)
 
 
 def _with_gradients(
@@ -1180,27 +1169,30 @@ _cpu_product = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
 
 def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array:
     """`_linear`, from (B, T, D) to (B, heads, T, C)."""
-    if (
-        devices.attention == "splash"
-    ):  # a TPU then writes the heads where Splash reads them; a CPU would copy the weight
-        return _product("btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
-    return _linear(x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
+    # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
+    if devices.attention == "splash":
+        return _product(devices, "btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
+    return _linear(devices, x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
 
 
 def _from_heads(devices: Devices, y: Array, weight: Array) -> Array:
     """`_linear`, from (B, H, T, C) to (B, T, D)."""
     B, H, T, C = y.shape
     if devices.attention == "splash":
-        return _product("bhtc,dhc->btd", y, weight.reshape(-1, H, C))
-    return _linear(y.swapaxes(1, 2).reshape(B, T, H * C), weight)
+        return _product(devices, "bhtc,dhc->btd", y, weight.reshape(-1, H, C))
+    return _linear(devices, y.swapaxes(1, 2).reshape(B, T, H * C), weight)
 
 
 def _swap_halves(x: Array) -> Array:
     """Of the last axis. Two shifts fuse with their neighbours on a TPU, where a split or a roll goes through memory."""
     half, others = x.shape[-1] // 2, [(0, 0, 0)] * (x.ndim - 1)
-    return lax.pad(x, x.dtype.type(0), [*others, (half, -half, 0)]) + lax.pad(
-        x, x.dtype.type(0), [*others, (-half, half, 0)]
-    )
+    up, down = (lax.pad(x, x.dtype.type(0), [*others, (by, -by, 0)]) for by in (half, -half))
+    return up + down
+
+
+def _rematerialized(layer: Callable[..., Any]) -> Callable[..., Any]:
+    """For --remat: the backward pass runs the layer again, from its inputs and the rows that it looked up."""
+    return jax.checkpoint(layer, static_argnums=(0, 1, 2), policy=lambda primitive, *_, **__: primitive is lax.gather_p)
 
 
 def _recomputed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -1283,54 +1275,33 @@ def _attend_in_layer(
     return _plain_attention(q, k, v, distance, window), (k, v)
 
 
-@jax.custom_jvp
-def _look_up(values: Array, zeros: Array, ids: Array) -> Array:
-    return values[ids]
+def _widen_tables(config: Config, weights: Params) -> Params:
+    """Cast the tables and the head to float32, so that their gradients are summed in float32.
 
-
-# The barrier has the gradient's rows put in order before they are widened, which halves that copy.
-_look_up.defjvps(None, lambda change, rows, _, __, ids: lax.optimization_barrier(change[ids].astype(rows.dtype)), None)
-
-
-@jax.tree_util.register_dataclass
-@dataclass
-class _Table(_StandIn):
-    """A table whose gradient goes to `zeros`, which is float32. The compiler never makes that array."""
-
-    values: Array
-    zeros: Array
-
-    def __getitem__(self, ids: Any) -> Array:
-        return _look_up(self.values, self.zeros, ids) if isinstance(ids, Array) else self.__jax_array__()[ids]
-
-    def __jax_array__(self) -> Array:
-        return self.values + self.zeros
-
-
-def _value_and_grad(
-    config: Config, devices: Devices, loss: Callable[[Params], Array], weights: Params
-) -> tuple[Array, Params]:
-    """`jax.value_and_grad`, with the products that suit the devices, and with tables' gradients summed in float32.
-
-    In bfloat16, a row's sum would stop growing after 256 uses.
+    In bfloat16, a row's gradient would stop growing after 256 uses. `_look_up` casts back, and the two casts cancel.
     """
-    groups = _map_specs(lambda spec: spec.group, config)
-    groups["tables"] = jax.tree.map(lambda _: "wte", groups["tables"])
-    tables = ("wte", "value", "lm_head")
 
-    def wrap(group: str, weight: Array, variable: Array) -> Any:
-        if group in tables:
-            return _Table(weight, variable)
-        if group != "matrix" or min(weight.shape[-2:]) < 32:  # which leaves out the gates
-            return variable
-        if devices.matmul:
-            return _Matrix(variable, _fp8_product)
-        return _Matrix(variable, _cpu_product) if devices.on_cpu and weight.shape[-2] > weight.shape[-1] else variable
+    def widen(path: Any, weight: Array, spec: Spec) -> Array:
+        is_table = _array_name(path).startswith("tables.") or spec.group in ("wte", "value", "lm_head")
+        return weight.astype(jnp.float32) if is_table else weight
 
-    variables = jax.tree.map(
-        lambda group, w: jnp.zeros(w.shape, jnp.float32) if group in tables else w, groups, weights
-    )
-    return jax.value_and_grad(lambda variables: loss(jax.tree.map(wrap, groups, weights, variables)))(variables)
+    return jax.tree.map_with_path(widen, weights, param_specs(config))
+
+
+def _look_up(table: Array | _GivenRows, ids: Array, dtype: Any) -> Array:
+    """`table[ids].astype(dtype)`, but casting first, so that a widened table never has to exist."""
+    return table.look_up(ids) if isinstance(table, _GivenRows) else _cast_and_gather(table, ids, dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _cast_and_gather(table: Array, ids: Array, dtype: Any) -> Array:
+    return table.astype(dtype)[ids]
+
+
+@_cast_and_gather.defjvp
+def _gather_and_cast(dtype: Any, inputs: tuple[Array, Array], changes: tuple[Array, Any]) -> tuple[Array, Array]:
+    # Without the barrier, a TPU would cast the rows' gradients to float32 before it transposes them, and not after.
+    return inputs[0].astype(dtype)[inputs[1]], lax.optimization_barrier(changes[0][inputs[1]].astype(dtype))
 
 
 _CHUNK_POSITIONS = 8192
@@ -1356,19 +1327,17 @@ def _sum_in_chunks(
         return (losses(lm_head, hidden, targets) * weights).sum()
 
     def with_gradients(lm_head: Array, hidden: Array, batch: Batch) -> tuple[Array, tuple[Array, Array]]:
-        lm_head = lm_head.astype(hidden.dtype)
-
         def add(totals: tuple[Array, Array], chunk: list[Array]) -> tuple[tuple[Array, Array], Array]:
-            loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(lm_head, *chunk)
+            loss, (d_head, d_hidden) = jax.value_and_grad(chunk_loss, (0, 1))(narrow, *chunk)
             return (totals[0] + loss, totals[1] + d_head), d_hidden
 
-        zeros = jnp.zeros(()), jnp.zeros(lm_head.shape, jnp.float32)
+        narrow, zeros = lm_head.astype(hidden.dtype), (jnp.zeros(()), jnp.zeros(lm_head.shape, jnp.float32))
         (loss, d_head), d_hidden = lax.scan(add, zeros, _in_chunks(devices, hidden, batch.targets, batch.weights))
         return loss, (d_head, d_hidden.reshape(hidden.shape))
 
     total = jax.custom_vjp(lambda *arguments: with_gradients(*arguments)[0])
     total.defvjp(with_gradients, lambda gradients, scale: (*((scale * d).astype(d.dtype) for d in gradients), None))
-    return total(lm_head.astype(jnp.float32), hidden, batch)
+    return total(lm_head, hidden, batch)
 
 
 def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
@@ -1414,7 +1383,8 @@ def _is_cpu_batch(devices: Devices, rows_on_each: int) -> bool:
 def _for_decoding(devices: Devices, params: Params, rows_on_each: int) -> Params:
     """A CPU multiplies a few rows much faster by a matrix that is stored (in, out), so this transposes them there.
 
-    `stream` calls it to store them so. The decoding step calls it again, which moves no data and undoes it.
+    `stream` calls it once, and keeps the result. Inside the decoding step, a second call gives `forward` the usual
+    shapes back, and XLA merges that transposition into the products.
     """
     if not _is_cpu_batch(devices, rows_on_each):
         return params
@@ -1957,22 +1927,6 @@ def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
 
 
-def _check_config(config: Config) -> None:
-    if not re.fullmatch("[SL]+", config.window_pattern):
-        raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {config.window_pattern!r}")
-    if config.heads % config.kv_heads:
-        raise UserError(f"--kv-heads {config.kv_heads} must divide the {config.heads} query heads")
-    gates = max(config.smear * config.smear_channels, config.value_embeddings * config.value_gate_channels)
-    if config.width % (2 * config.heads) or config.width < gates:
-        raise UserError(
-            f"the head size must be even and the width at least {gates}, which the gates read; change --head-dim"
-        )
-    if round(config.mlp_ratio * config.width) < 1 or min(config.smear_channels, config.value_gate_channels) < 1:
-        raise UserError("the MLP and the gates need at least one channel each; --without drops a part of the model")
-    if config.rotary_base < 1:
-        raise UserError(f"--rotary-base must be at least 1, not {config.rotary_base}")
-
-
 def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
     """Raise ValueError unless these are exactly the arrays that the model has."""
     expected = _named(_map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
@@ -1988,8 +1942,8 @@ _SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]  # now, a
 
 # What imports and checkpoints of format 1 are held to: the probe of nanochat's model, at a small size.
 _STOCK_SHAPE = (3, 32, 2, 1, 1024, 300, "SL")
-_STOCK_PROBE = [256, 1024, 1024, 1.6055, 2.7722, -11.1892, -3.4445, -4.4539, 8.3777, 6.059]
-_STOCK_PROBE += [-9.7526, 5.1247, 5.07, 6.1206, 0.7741, 9.1171, 4.5991, 5.2652, -5.2413]
+_STOCK_PROBE = [256, 1024, 1024, -2.4603, 9.4144, -7.599, -6.4194, 0.8005, 8.8774, 1.1339]
+_STOCK_PROBE += [-1.0004, -0.3089, -0.4637, -1.2596, -0.3828, 7.2567, 0.7408, 0.3988, -3.1802]
 
 
 @functools.cache
@@ -2017,12 +1971,11 @@ def _probe(config: Config) -> tuple[list[float], bool]:
         again, _ = forward(config, devices, params, tokens[:, -1:], (cache, jnp.array([tokens.shape[1] - 1])))
         return [logits(config, params["lm_head"], 5 * x[0, -1]) for x in (hidden, again)]  # 5 reaches the soft cap
 
-    # All layers share their arrays, which keeps a large model's probe small.
-    params = jax.tree.map_with_path(
-        lambda path, spec: weight(re.sub(r"\d", "", _array_name(path)), spec.shape),
-        param_specs(config),
-        is_leaf=_is_spec,
-    )
+    def shared_weight(path: Any, spec: Spec) -> Array:
+        """Every third layer has the same arrays, which keeps a large model's probe small."""
+        return weight(re.sub(r"(?<=[._])\d+", lambda index: str(int(index[0]) % 3), _array_name(path)), spec.shape)
+
+    params = jax.tree.map_with_path(shared_weight, param_specs(config), is_leaf=_is_spec)
     with jax.default_matmul_precision("highest"):
         full, cached = (np.asarray(scores).tolist() for scores in run(params, tokens))
     return [*config.windows, *full[:16]], _agree(full, cached)
@@ -2038,7 +1991,7 @@ def _is_stock_model() -> bool:
 
 
 def _describe_model(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    if checkpoint.run["stage"] == "import" and not _is_stock_model():
+    if checkpoint.run.get("stage") == "import" and not _is_stock_model():
         return None  # it was trained by other code than this
     probe, can_cache = _probe(checkpoint.config)
     if not can_cache:
@@ -2110,6 +2063,8 @@ def save_model(folder: Path | str, config: Config, tokenizer: Tokenizer, params:
     """Save weights that were trained outside the stages, as a checkpoint that every stage accepts."""
     weights = {name: array.astype(np.float32) for name, array in _host_arrays(params).items()}
     check_weights(config, weights)
+    if config.vocab_size != tokenizer.vocab_size:
+        raise UserError(f"vocab_size must be the tokenizer's, {tokenizer.vocab_size}; the model pads it by itself")
     base = Base(32 * config.context, Rates().suited_to(config), "keep")
     run = {"stage": "script", "step": 0, "steps": 0, "recipe": {"the stage": "script"}, "code": ""}
     if is_first_host():
@@ -2370,7 +2325,7 @@ def _rewind_folder(folder: Path, step: int, needed: int) -> None:
 
 
 def _architecture(config: Config) -> dict[str, Any]:
-    """The fields that no older flag of a recipe stands for."""
+    """For comparing recipes: the fields that have defaults. The others are there as --depth and so on."""
     return {f"the model's {f.name}": getattr(config, f.name) for f in fields(Config) if f.default is not MISSING}
 
 
@@ -2435,6 +2390,14 @@ class Run:
         mfu_per_speed = devices.peak_flops and flops_per_token(config) / devices.peak_flops
         self._meter = _Meter(self._stage, resumed, self._tokens, mfu_per_speed)
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
+        if (
+            self.step
+            and base.packing == "crop"
+            and self._stage == "pretrain"
+            and "rules" not in resumed
+            and not self._rules
+        ):
+            log("warning: this pretrain.py is older than common.py, so the packing changes here; use the new one")
         if self.step:
             log(f"resuming from step {self.step}")
         state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
@@ -3465,9 +3428,8 @@ def training_devices(
 ) -> Devices:
     """`choose_devices`, as those flags ask."""
     devices = choose_devices(head_dim, args.dtype, among, args.attention_tile, memory)
-    if args.matmul and not (
-        devices.has_fp8 or devices.on_cpu
-    ):  # a CPU imitates them, to show what they cost in quality
+    # A CPU imitates eight-bit products, to show what they cost in quality.
+    if args.matmul and not (devices.has_fp8 or devices.on_cpu):
         raise UserError(f"a {devices.kind} has no {args.matmul} products, so they would be slower; leave out --matmul")
     return replace(devices, remat=args.remat, matmul=args.matmul, tuned=not args.plain_xla)
 

@@ -41,6 +41,16 @@ _PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --wi
 _NUMBERS: dict[str, Any] = {
     field.name: field.default for field in fields(Config) if type(field.default) in (int, float)
 }
+_ABOUT = {
+    "short_window": "the tokens that an S layer sees (default: a quarter of the context, rounded up to 128)",
+    "rotary_base": "of the rotary embedding",
+    "qk_gain": "the size of normalised queries and keys",
+    "mlp_ratio": "the MLP's width over the model's",
+    "soft_cap": "the largest logit",
+    "smear_channels": "that the smear's gate reads",
+    "value_gate_channels": "that the value embeddings' gates read",
+    "value_gate_scale": "those gates' largest value",
+}
 _PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
 
 # ---- The recipe
@@ -390,7 +400,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
     for name, default in _NUMBERS.items():
-        about = f"see Config in common.py (default: {default:g})"
+        about = _ABOUT.get(name, "see Config in common.py") + (f" (default: {default:g})" if default else "")
         parser.flag(
             f"--{name.replace('_', '-')}", common.at_least(min(0, default), type(default)), None, about, metavar="N"
         )
@@ -418,6 +428,8 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--data and --out are required")
     if (args.target and not args.dry_run) or (args.tokenizer and not args.import_nanochat):
         parser.error("--target goes with --dry-run, and --tokenizer with --import-nanochat")
+    if args.import_nanochat and (args.without or any(getattr(args, name) is not None for name in _NUMBERS)):
+        parser.error("an import takes its architecture from its own files")
     if max(args.warmdown_ratio, args.final_lr_frac) > 1:
         parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
     if not args.parent:

@@ -93,6 +93,15 @@ def test_a_newer_format_is_refused_and_not_called_damaged(folder):
         common.load_checkpoint(folder)
 
 
+def test_the_stored_file_of_format_2_opens_as_the_same_model(capsys):
+    """Its probe was recorded by other source than today's, so it is run again."""
+    model = common.load_model(support.ROOT / "tests" / "format_2")
+    assert (model.config.mlp_ratio, model.config.soft_cap, model.config.value_embeddings) == (1.5, 0, False)
+    recorded = common.read_json(support.ROOT / "tests" / "format_2.json")
+    np.testing.assert_allclose(common.score(model, recorded["text"]), recorded["losses"], atol=1e-5)
+    assert not capsys.readouterr().err
+
+
 def test_the_stored_files_of_format_1_open_whole(capsys):
     """These files must never be written again: they stand for what users have stored."""
     checkpoint = common.load_checkpoint(VERSION_1 / "base", moments=True)

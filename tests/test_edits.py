@@ -133,35 +133,28 @@ def test_top_k_and_top_p_take_logits_of_any_size(sample, top_k, top_p, kept):
     assert set(tokens.tolist()) == set(range(kept))
 
 
-@pytest.mark.parametrize("look_up", [lambda table, ids: table[ids], lambda table, ids: jnp.take(table, ids, axis=0)])
-def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up):
-    config, ids = config_for(), jnp.full(2000, 7)
-    weights = jax.tree.map(lambda weight: jnp.asarray(weight, jnp.bfloat16), random_params(config))
+@pytest.mark.parametrize("look_up", [lambda table, ids: table[ids], lambda *both: common._look_up(*both, jnp.bfloat16)])
+def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up, monkeypatch):
+    config, devices = config_for(), support.cpu_devices(dtype="bfloat16")
 
-    def loss(params):
-        return look_up(params["tables"]["wte"], (ids * 3) % len(params["tables"]["wte"])).astype(jnp.float32).sum()
+    def loss(config, devices, params, batch):
+        return look_up(params["tables"]["wte"], 3 * batch.inputs).astype(jnp.float32).sum()
 
-    gradient = common._value_and_grad(config, support.cpu_devices(), loss, weights)[1]["tables"]["wte"]
+    monkeypatch.setattr(common, "_loss", loss)
+    batch = common.make_batch(devices, [[common.Example(np.full(2001, 7))]], (1, 2000))
+    step = jax.jit(lambda *arguments: common.loss_and_gradients(config, devices, 1, *arguments))
+    gradient = np.asarray(step(common.init_params(config, 0, devices), batch)[1]["tables"]["wte"])
     assert gradient[21].tolist() == [2000] * 32 and gradient.sum() == 2000 * 32
 
 
-def test_a_weight_in_the_train_step_can_be_used_as_any_array_can():
-    config = config_for()
-    weights = jax.tree.map(jnp.asarray, random_params(config))
-
-    def loss(params):
-        fc, table = params["layers"][0]["fc"], params["tables"]["wte"]
-        uses = [
-            (2 * fc - fc**2) @ table.T,
-            table[:128] @ jnp.tanh(fc).T,
-            fc[1:3] / 2,
-            table[None] * fc[0],
-            fc[:32] + fc[32:64],
-        ]
-        return sum(jnp.sin(use).sum() for use in uses)
-
-    found = common._value_and_grad(config, support.cpu_devices(), loss, weights)[1]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, jax.grad(loss)(weights))
+def test_the_train_step_gives_the_model_plain_arrays(monkeypatch):
+    config, devices = config_for(), support.cpu_devices()
+    monkeypatch.setattr(
+        common, "_loss", lambda _, __, params, batch: sum((w**2).sum() for w in jax.tree.leaves(params))
+    )
+    params, batch = common.init_params(config, 0, devices), common.make_batch(devices, [], (1, 8))
+    _, found = jax.jit(lambda *arguments: common.loss_and_gradients(config, devices, 1, *arguments))(params, batch)
+    jax.tree.map(lambda gradient, weight: np.testing.assert_allclose(gradient, 2 * np.asarray(weight)), found, params)
 
 
 # ---- Muon, used elsewhere
@@ -218,6 +211,15 @@ def test_the_probe_sees_a_small_change(change):
     assert not common._agree(common._probe(config)[0], common._probe(dataclasses.replace(config, **change))[0])
 
 
+def test_the_probe_sees_whose_weights_a_layer_takes(monkeypatch):
+    layer = common._layer
+    monkeypatch.setattr(common, "_probe", common._probe.__wrapped__)
+    monkeypatch.setattr(
+        common, "_layer", lambda c, d, i, p, *rest: layer(c, d, i, p | {"layers": p["layers"][::-1]}, *rest)
+    )
+    assert not common._is_stock_model()
+
+
 def test_a_checkpoint_that_lacks_a_field_takes_todays_value(tmp_path):
     saved = support.random_checkpoint()
     common.save_checkpoint(tmp_path, saved)
@@ -242,8 +244,16 @@ def test_saving_never_replaces_other_files(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_saving_refuses_a_vocabulary_that_is_not_the_tokenizers(tmp_path):
+    config = dataclasses.replace(config_for(), vocab_size=320)
+    with pytest.raises(common.UserError, match="tokenizer's, 265"):
+        common.save_model(tmp_path, config, support.byte_tokenizer(), random_params(config))
+
+
 def test_score_gives_each_tokens_loss():
-    model = support.make_model(support.random_checkpoint(), count=2)
+    model = common.make_model(
+        config_for(), support.byte_tokenizer(), support.cpu_devices(2), random_params(config_for())
+    )
     tokens = np.array([[model.tokenizer.special.bos, *b"Hello"]])
     params = jax.device_get(model.params)
     scores = common.logits(

@@ -54,7 +54,7 @@ def test_fp8_gradients_are_close_and_every_product_of_a_layers_matrix_is_eight_b
 def test_an_fp8_product_and_its_gradients_scale_with_their_factors(size):
     rng = np.random.default_rng(0)
     x, weight, change = (rng.standard_normal(shape, np.float32) for shape in [(2, 40, 48), (56, 48), (2, 40, 56)])
-    found, backward = jax.vjp(lambda x, w: common._linear(x, common._Matrix(w, common._fp8_product)), size * x, weight)
+    found, backward = jax.vjp(lambda x, w: common._fp8_product("...i,oi->...o", x, w), size * x, weight)
     d_x, d_weight = backward(change)
     pairs = (
         (found, size, x @ weight.T),
