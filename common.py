@@ -391,7 +391,7 @@ def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array)
 
 
 def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
-    """One microbatch's share of the step's loss. Scale a term that you add by `batch.weights.sum()`, which is that share.
+    """One microbatch's share of the step's loss. If you add a term here, scale it by `batch.weights.sum()`.
 
     The tokens' losses are taken in chunks, as all the logits at once would fill memory.
     """
@@ -973,16 +973,16 @@ def _state_bytes(config: Config, devices: Devices) -> int:
     return checkpoint_space(config) // (_KEPT_CHECKPOINTS + 1) // devices.count
 
 
-def _rows_that_fit(config: Config, devices: Devices, length: int) -> int:
-    """In a train step, by a rule fitted to what the compilers report, with a little to spare."""
+def _step_bytes(config: Config, devices: Devices, rows: int, length: int) -> float:
+    """What a train step needs on one device, by a rule fitted to what the compilers report."""
     size = jnp.dtype(devices.dtype).itemsize
     fixed = _state_bytes(config, devices) + (size + 4) * count_params(config)  # with the working copy and gradients
-    head = 3 * size * config.vocab_size * min(length, _CHUNK_POSITIONS)
-    layer = size * config.width * (11 + 2 * config.mlp_ratio)
+    head = (2 * size + 4) * config.vocab_size * min(rows * length, _CHUNK_POSITIONS)
+    layer = size * config.width * (12 + 2 * config.mlp_ratio)  # for one token
     if devices.attention == "blocked":  # it stores the scores
-        layer += 6 * config.heads * statistics.mean(min(window + length / 8, 0.6 * length) for window in config.windows)
-    token = 2 * layer + 2 * size * config.width * config.depth if devices.remat else layer * config.depth
-    return int((0.97 * (devices.memory or math.inf) - fixed - head) // (token * length))
+        layer += 8 * config.heads * statistics.mean(min(window + length / 8, 0.6 * length) for window in config.windows)
+    token = 3 * layer + 3 * size * config.width * config.depth if devices.remat else layer * config.depth
+    return fixed + head + token * rows * length
 
 
 def rows_at_once(devices: Devices, length: int, config: Config | None = None) -> int:
@@ -991,7 +991,8 @@ def rows_at_once(devices: Devices, length: int, config: Config | None = None) ->
         return max(1, (1024 if devices.on_cpu else 8192) // length)  # a CPU wants it in its cache
     # A TPU wants a layer's activations in its vector memory. A GPU wants large products.
     tokens = 4096 * max(1, 1536 // config.width) if devices.platform == "tpu" else 65536
-    return max(1, min(tokens // length, _rows_that_fit(config, devices, length)))
+    rows = range(tokens // length, 1, -1)
+    return next((count for count in rows if _step_bytes(config, devices, count, length) < 0.93 * devices.memory), 1)
 
 
 MEMORY_CURE = "lower --device-batch-size, or train with --remat"

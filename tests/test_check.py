@@ -62,7 +62,7 @@ def wider_window(attention):
 
 
 def one_device_only(_):
-    return lambda total, axis, tiled: total[: len(total) // 2] * 2
+    return lambda total, axis, **_: total[: len(total) // 2] * 2
 
 
 def no_previous_token(forward):

@@ -130,7 +130,10 @@ def test_the_library_scripts_use_public_names_and_run(tiny_tokens, tiny_base, tm
     (tmp_path / "source" / "mine.py").write_text(training + looping + looping)  # the second time, both are finished
     done = subprocess.run([sys.executable, "source/mine.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert float(re.search("loss: (.*)", done.stdout)[1]) < 0.9 * np.log(320)
+    trained = support.make_model(common.load_checkpoint(tmp_path / "runs/scratch"))
+    assert (
+        "loss: " in done.stdout and common.score(trained, support.generated_text(1, seed=9)[0]).mean() < np.log(320) / 2
+    )
     assert re.findall(r"^([01]) ", done.stdout, re.M)[-4:] == ["0", "1", "0", "1"]
     assert done.stderr.count("nothing to do") == 2 and "warning" not in done.stderr
 
