@@ -759,6 +759,8 @@ def start_jax(args: argparse.Namespace | None = None) -> None:
     """Turn on the compilation cache and join the other hosts, if any. Call it before touching a device."""
     if not any(map(os.environ.get, _GPU_SHARE_NAMES)):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(gpu_share())
+    if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # for `_probe`; the first stays the default
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxchat" / "compiled"
         with contextlib.suppress(OSError):  # with a read-only home, compile every time
@@ -926,6 +928,8 @@ def _state_shapes(config: Config, devices: Devices) -> State:
 def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None = None, seed: int = 0) -> State:
     """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
     shapes = _state_shapes(config, devices)
+    if checkpoint:
+        _check_model(checkpoint)
     params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, seed, devices)
     zeros = {
         name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
@@ -973,8 +977,8 @@ def _state_bytes(config: Config, devices: Devices) -> int:
     return checkpoint_space(config) // (_KEPT_CHECKPOINTS + 1) // devices.count
 
 
-def _step_bytes(config: Config, devices: Devices, rows: int, length: int) -> float:
-    """What a train step needs on one device, by a rule fitted to what the compilers report."""
+def step_fits(config: Config, devices: Devices, rows: int, length: int) -> bool:
+    """Whether a microbatch of `rows` fits in a device's memory, by a rule fitted to what the compilers report."""
     size = jnp.dtype(devices.dtype).itemsize
     fixed = _state_bytes(config, devices) + (size + 4) * count_params(config)  # with the working copy and gradients
     head = (2 * size + 4) * config.vocab_size * min(rows * length, _CHUNK_POSITIONS)
@@ -982,7 +986,7 @@ def _step_bytes(config: Config, devices: Devices, rows: int, length: int) -> flo
     if devices.attention == "blocked":  # it stores the scores
         layer += 8 * config.heads * statistics.mean(min(window + length / 8, 0.6 * length) for window in config.windows)
     token = 3 * layer + 3 * size * config.width * config.depth if devices.remat else layer * config.depth
-    return fixed + head + token * rows * length
+    return fixed + head + token * rows * length < 0.93 * (devices.memory or math.inf)
 
 
 def rows_at_once(devices: Devices, length: int, config: Config | None = None) -> int:
@@ -992,10 +996,10 @@ def rows_at_once(devices: Devices, length: int, config: Config | None = None) ->
     # A TPU wants a layer's activations in its vector memory. A GPU wants large products.
     tokens = 4096 * max(1, 1536 // config.width) if devices.platform == "tpu" else 65536
     rows = range(tokens // length, 1, -1)
-    return next((count for count in rows if _step_bytes(config, devices, count, length) < 0.93 * devices.memory), 1)
+    return next((count for count in rows if step_fits(config, devices, count, length)), 1)
 
 
-MEMORY_CURE = "lower --device-batch-size, or train with --remat"
+MEMORY_CURE = "lower --device-batch-size or train with --remat; failing that, take a smaller model or context"
 
 
 def peak_memory(devices: Devices, program: jax.stages.Compiled) -> int:
@@ -1153,17 +1157,18 @@ def _narrow_first(axes: str, gradient: Array, x: Array) -> Array:
     return lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T @ gradient.reshape(-1, gradient.shape[-1])).T
 
 
-def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m3fn) -> Array:
+def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m3fn, precision: Any = None) -> Array:
     """Each factor is scaled as a whole, so that its largest value is the largest of its eight-bit format."""
     factors, scale = [], jnp.ones(())
     for x, dtype in ((a, a_format), (b, jnp.float8_e4m3fn)):
         unit = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-30) / float(jnp.finfo(dtype).max)
         factors.append((x / unit).astype(dtype))
         scale *= unit
-    return (scale * jnp.einsum(axes, *factors, preferred_element_type=a.dtype)).astype(a.dtype)
+    return (scale * jnp.einsum(axes, *factors, precision=precision, preferred_element_type=a.dtype)).astype(a.dtype)
 
 
-_fp8_gradient = functools.partial(_scaled_einsum, a_format=jnp.float8_e5m2)  # more range, and less precision
+# Gradients take the format with more range. At the default precision, cuBLAS would round their long sums as it goes.
+_fp8_gradient = functools.partial(_scaled_einsum, a_format=jnp.float8_e5m2, precision="highest")
 _fp8_product = _with_gradients(_scaled_einsum, _fp8_gradient, _fp8_gradient)
 _cpu_product = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
 
@@ -2006,8 +2011,14 @@ _CACHE_WARNING = (
 )
 
 
-def _check_model(folder: Path, config: Config, recorded: dict[str, Any] | None) -> None:
-    """Warn if this code computes another model than the code that trained the checkpoint did."""
+def _check_model(checkpoint: Checkpoint) -> None:
+    """Warn if this code computes another model than the code that trained a loaded checkpoint did.
+
+    It runs when the weights go to the devices. Reading the files must not start JAX, as hosts may have yet to join.
+    """
+    if "loaded" not in checkpoint.run:
+        return
+    config, (folder, recorded) = checkpoint.config, checkpoint.run["loaded"]
     if not recorded:
         is_same, trainer = _is_stock_model(), "the unedited model, which a checkpoint with no record is taken to be"
     else:
@@ -2048,7 +2059,7 @@ def save_checkpoint(folder: Path | str, checkpoint: Checkpoint) -> None:
             "format": _CHECKPOINT_FORMAT,
             "config": asdict(checkpoint.config),
             "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
-            "run": checkpoint.run,
+            "run": {key: value for key, value in checkpoint.run.items() if key != "loaded"},
             "model": model,
             "tokenizer": checkpoint.tokenizer.fingerprint,
             "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
@@ -2094,8 +2105,7 @@ def _checkpoint_folders(folder: Path) -> list[Path]:
     return [path for path in (folder, *_step_folders(folder)) if (path / _MARKER).exists()]
 
 
-def _read_checkpoint(folder: Path, moments: bool) -> tuple[Checkpoint, dict[str, Any] | None]:
-    """The checkpoint, and its record of the model."""
+def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
     record = msgpack.unpackb((folder / _MARKER).read_bytes())
     if record["format"] > _CHECKPOINT_FORMAT:
         raise UserError(f"{folder} has checkpoint format {record['format']}, which needs a newer jaxchat")
@@ -2124,7 +2134,8 @@ def _read_checkpoint(folder: Path, moments: bool) -> tuple[Checkpoint, dict[str,
     base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
     kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
     fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
-    return Checkpoint(config, tokenizer, base, weights, kept, record["run"], fingerprint), record.get("model")
+    run = record["run"] | {"loaded": (str(folder), record.get("model"))}  # for `_check_model`
+    return Checkpoint(config, tokenizer, base, weights, kept, run, fingerprint)
 
 
 def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
@@ -2132,7 +2143,7 @@ def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
     candidates = _checkpoint_folders(folder := Path(folder))
     for candidate in candidates:
         try:
-            checkpoint, model = _read_checkpoint(candidate, moments)
+            checkpoint = _read_checkpoint(candidate, moments)
         except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
             problem = f"{candidate} is damaged: " + (f"it lacks {error}" if isinstance(error, KeyError) else str(error))
             if candidate == candidates[-1]:
@@ -2143,7 +2154,6 @@ def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
                 log(
                     f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}"
                 )
-            _check_model(candidate, checkpoint.config, model)
             return checkpoint
     problem = "holds no checkpoint" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
@@ -2154,6 +2164,7 @@ def load_model(checkpoint: Checkpoint | Path | str, dtype: str | None = None) ->
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_checkpoint(checkpoint)
     devices = choose_devices(checkpoint.config.head_dim, dtype)
+    _check_model(checkpoint)
     params = _place(checkpoint.weights, _param_shapes(checkpoint.config, devices))
     return make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
 

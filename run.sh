@@ -15,7 +15,7 @@
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
-#   SKIP_CHECK=1     start the gpu and speedrun presets without checking the devices
+#   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
 set -euo pipefail
@@ -229,20 +229,24 @@ prepare() {
     fi
 }
 
+# Before any download: JAX falls back on the CPU without a word if it cannot load CUDA.
+check_devices() {
+    [[ $PRESET == gpu || $PRESET == speedrun ]] || return 0
+    title "Checking the devices"
+    local check=(--no-sweep --no-cpu) flag
+    for flag in --attention-tile --dtype --matmul; do # so that what is checked is what will train
+        if [[ ${PRETRAIN_FLAGS:-} =~ ${flag}[\ =]+([a-z0-9]+) ]]; then check+=("$flag" "${BASH_REMATCH[1]}"); fi
+    done
+    for flag in --remat --plain-xla; do
+        if [[ ${PRETRAIN_FLAGS:-} == *"$flag"* ]]; then check+=("$flag"); fi
+    done
+    [ "${SKIP_CHECK:-0}" = 0 ] || check+=(--devices-only)
+    script tools/check "${check[@]}"
+}
+
 train() {
     local last=sft
     [ "$PRESET" != own ] || size_to_tokens
-    if [[ $PRESET == gpu || $PRESET == speedrun ]] && [ "${SKIP_CHECK:-0}" = 0 ]; then
-        title "Checking the devices"
-        local check=(--no-sweep --no-cpu) flag
-        for flag in --attention-tile --dtype --matmul; do # so that what is checked is what will train
-            if [[ ${PRETRAIN_FLAGS:-} =~ ${flag}[\ =]+([a-z0-9]+) ]]; then check+=("$flag" "${BASH_REMATCH[1]}"); fi
-        done
-        for flag in --remat --plain-xla; do
-            if [[ ${PRETRAIN_FLAGS:-} == *"$flag"* ]]; then check+=("$flag"); fi
-        done
-        script tools/check "${check[@]}"
-    fi
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
     stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
@@ -287,5 +291,6 @@ fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
 "preset_$PRESET" "$@"
 setup
+[ -n "$ONLY_PREPARE" ] || check_devices
 prepare
 [ -n "$ONLY_PREPARE" ] || train

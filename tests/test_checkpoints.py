@@ -105,8 +105,8 @@ def test_the_stored_file_of_format_2_opens_as_the_same_model(capsys):
 def test_the_stored_files_of_format_1_open_whole(capsys):
     """These files must never be written again: they stand for what users have stored."""
     checkpoint = common.load_checkpoint(VERSION_1 / "base", moments=True)
-    assert not capsys.readouterr().err
     state = common.make_state(checkpoint.config, support.cpu_devices(), checkpoint)
+    assert not capsys.readouterr().err
     for name, tree in {"weights": state.params, "moments": state.moments}.items():
         (path,) = VERSION_1.glob(f"base/step_*/{name}.npz")
         np.testing.assert_equal({key: np.asarray(x) for key, x in common._named(tree).items()}, dict(np.load(path)))

@@ -189,7 +189,7 @@ def test_a_checkpoint_of_other_model_code_is_noticed_both_ways(tiny_tokens, tiny
     gelu = support.copy_edited(tmp_path / "gelu", "common", GELU)
     flags = ("--data", tiny_tokens, *support.TINY, "--num-iterations", 1, "--out", tmp_path / "base")
     support.run("pretrain", *flags, root=gelu)
-    common.load_checkpoint(str(tmp_path / "base"))
+    common.load_model(str(tmp_path / "base"))
     for notice in (capsys.readouterr().err, say(tiny_base, gelu)):
         assert OTHER_CODE in notice and str(gelu / "common.py") in notice and str(support.ROOT / "common.py") in notice
     assert OTHER_CODE in say(support.ROOT / "tests" / "format_1" / "base", gelu)
@@ -202,7 +202,7 @@ def test_a_comment_or_a_new_field_raises_no_alarm(tiny_base, tmp_path):
 
 def test_the_same_source_runs_no_probe(tiny_base, monkeypatch, capsys):
     monkeypatch.delattr(common, "_probe")
-    assert common.load_checkpoint(tiny_base).run["step"] == 6 and not capsys.readouterr().err
+    assert common.load_model(tiny_base).config.depth == 1 and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("change", [{"qk_gain": 1.15}, {"soft_cap": 20.0}, {"rotary_base": 1e4}, {"short_window": 64}])

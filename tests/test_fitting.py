@@ -3,6 +3,7 @@
 import dataclasses
 import types
 
+import check
 import jax
 import numpy as np
 import pytest
@@ -88,6 +89,12 @@ def test_the_microbatch_follows_the_memory_and_the_model():
     assert microbatch(accelerator("gpu", 71, count=8), 12) == 32
     assert microbatch(accelerator("gpu", 6.8), 12) == microbatch(accelerator("gpu", 1), 12) == 1
     assert microbatch(accelerator("gpu", 21, remat=True), 20) > microbatch(accelerator("gpu", 21), 20)
+
+
+def test_the_sweep_advises_only_what_the_whole_model_has_room_for(monkeypatch, capsys):
+    monkeypatch.setattr(check, "time_step", lambda config, devices, layout, trace: layout.microbatch)
+    check.sweep(config_of(24), accelerator("gpu", 71, count=8), float("inf"), None)
+    assert 'PRETRAIN_FLAGS="--device-batch-size 16 --dtype bfloat16"' in capsys.readouterr().out
 
 
 def test_generation_sizes_its_cache_from_the_memory_that_is_free(monkeypatch):

@@ -85,10 +85,12 @@ def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
     (tmp_path / "python").chmod(0o755)
     env = {"JAXCHAT_PYTHON": tmp_path / "python", "PRETRAIN_FLAGS": "--dtype=float32 --attention-tile 256"}
     run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, SKIP_CHECK=1, **env)
-    assert "check.py" not in (tmp_path / "commands").read_text()
+    assert "--devices-only" in (tmp_path / "commands").read_text()
+    (tmp_path / "commands").unlink()
     run(support.ROOT / "run.sh", "speedrun", cwd=tmp_path, **env)
-    expected = "check.py --no-sweep --no-cpu --attention-tile 256 --dtype float32"
-    assert expected in " ".join((tmp_path / "commands").read_text().split())
+    expected = "check.py --no-sweep --no-cpu --attention-tile 256 --dtype float32 "
+    commands = " ".join((tmp_path / "commands").read_text().split())
+    assert expected in commands and "--devices-only" not in commands
 
 
 @pytest.mark.parametrize("preset", ["gpu", "speedrun"])
@@ -96,7 +98,7 @@ def test_a_preset_for_accelerators_stops_where_the_check_finds_none(preset, tmp_
     (tmp_path / "python").write_text(RECORDER + 'case "$*" in *check.py*--no-cpu*) exit 1;; esac\n')
     (tmp_path / "python").chmod(0o755)
     run(support.ROOT / "run.sh", preset, cwd=tmp_path, status=1, JAXCHAT_PYTHON=tmp_path / "python")
-    assert "pretrain.py" not in (tmp_path / "commands").read_text()
+    assert (tmp_path / "commands").read_text().count(".py") == 1
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ class Setting(NamedTuple):
         microbatch, devices = self
         tile, matmul = f" --attention-tile {devices.tile}", f" --matmul {devices.matmul}"
         others = tile * bool(devices.tile) + matmul * bool(devices.matmul) + " --plain-xla" * (not devices.tuned)
-        return f"--device-batch-size {microbatch}{others}"
+        return f"--device-batch-size {microbatch}{others}" + " --remat" * devices.remat
 
 
 def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
@@ -246,7 +246,8 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
         return max(speeds, key=speeds.__getitem__)
 
     for microbatch in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
-        attempt(Setting(microbatch, devices))
+        if microbatch <= usual or common.step_fits(model, devices, microbatch, model.context):
+            attempt(Setting(microbatch, devices))
     if not speeds:
         raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
     tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
@@ -262,7 +263,7 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
         show("--matmul fp8 changes the rounding, and so the model: see docs/performance.md for what it costs")
     advice = f"{best().flags} --dtype {devices.dtype}"
     show(f'best: PRETRAIN_FLAGS="{advice}"')
-    show("The whole model needs more memory than the probe. To see that it fits:")
+    show(f"That is for depth {model.depth}; sweep another with --depth. To see that the whole model fits:")
     show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {advice}")
     if trace:
         measure(best(), trace)
@@ -301,6 +302,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
     parser.add_argument("--no-sweep", action="store_true", help="run only the checks")
+    parser.add_argument("--devices-only", action="store_true", help="only describe the devices, and obey --no-cpu")
     parser.add_argument("--no-cpu", action="store_true", help="fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
     common.add_device_flags(parser)
     return parser.parse_args(argv)
@@ -319,6 +321,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     heads = math.ceil(depth / 2)
     model = Config(depth, 128 * heads, heads, heads, context, 4096 if devices.on_cpu else 32768, "SSSL")
     describe_machine(devices)
+    if args.devices_only:
+        return
     small = small_model(context)
     checks = {
         f"{devices.attention} against plain attention": check_attention(model, devices),

@@ -207,7 +207,7 @@ def main(platform):
     parser.add_argument("--aspect-ratio", type=int, default=64)
     parser.add_argument("--device-batch-size", type=int, help="for pretrain")
     parser.add_argument("--remat", action="store_true")
-    parser.add_argument("--matmul")
+    parser.add_argument("--matmul", choices=["fp8"])
     parser.add_argument("--only", nargs="+", metavar="PROGRAM", help="midtrain's is pretrain's")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write each compiled program's text here")
     args = parser.parse_args()
