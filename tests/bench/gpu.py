@@ -69,10 +69,8 @@ def check_step(step, program):
     formats = collections.Counter(" x ".join(shape.partition("[")[0] for shape in factors) for factors in large)
     yield devices.dtype == "float32" or (large and "f32" not in "".join(formats)), f"large products: {dict(formats)}"
     if devices.matmul:
-        eight, wanted = (
-            sum(number for name, number in formats.items() if name.count("f8") == 2),
-            (3 * 6 + 5 * devices.remat) * config.depth,
-        )
+        eight = sum(number for name, number in formats.items() if name.count("f8") == 2)
+        wanted = (3 * 6 + 5 * devices.remat) * config.depth
         yield eight >= wanted, f"{eight} products have two eight-bit factors; the layers have {wanted}"
 
 
