@@ -11,7 +11,7 @@ import programs
 from programs import common, count, size_of
 
 TARGET = "h100-8"
-MAX_TRAFFIC = {24: 1e9, 2: 1e9}  # GiB, by depth, at width 1,536 on eight H100s
+MAX_TRAFFIC = {24: 775, 2: 135}  # GiB, by depth, at width 1,536 on eight H100s: a little above what is reached
 _FREE = "parameter constant tuple get-tuple-element bitcast opt-barrier partition-id after-all".split()
 
 
