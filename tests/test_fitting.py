@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from unittest import mock
 
 import check
 import jax
@@ -71,7 +72,7 @@ def test_an_fp8_product_and_its_gradients_scale_with_their_factors(size):
 
 def accelerator(platform, gib, count=1, **fields):
     chip = types.SimpleNamespace(platform=platform, device_kind="made up")
-    mesh = types.SimpleNamespace(size=count, devices=np.array([chip] * count))
+    mesh = mock.Mock(size=count, devices=np.array([chip] * count))
     return common.Devices(mesh, "bfloat16", "cudnn", memory=int(gib * 2**30), **fields)
 
 

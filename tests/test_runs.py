@@ -66,7 +66,7 @@ def test_every_stage_learns(runs, tiny_tokens):
     """Each is judged on the same rows before and after, so that no lucky batch passes for learning."""
     models = {stage: support.make_model(common.load_checkpoint(runs / stage)) for stage in killing.STAGES}
     base = models["pretrain"]
-    fresh = base._replace(params=common.init_params(base.config, 0, base.devices))
+    fresh = common.make_model(base.config, base.tokenizer, base.devices, common.init_params(base.config))
     text = common.Corpus(tiny_tokens, "val").first_rows(512, 64, "keep")
     coins = common.load_conversations(common.Source(str(runs / "coins.jsonl")), base.tokenizer)
     chats = [[base.tokenizer.render(coin.messages)] for coin in coins]

@@ -13,7 +13,7 @@ from programs import common, count
 TARGET = "v6e-8"
 FLOPS_PER_CYCLE = 524_288  # of a v6e's matrix units
 # By depth, at width 1,536: a little below what is reached. The aim at depth 24 is 0.58.
-MIN_RATIO = {24: 0.55, 2: 0.40}
+MIN_RATIO = {24: 0.55, 2: 0.45}
 
 
 def cycles(program):
