@@ -1173,14 +1173,14 @@ _fp8_product = _with_gradients(_scaled_einsum, _fp8_gradient, _fp8_gradient)
 _cpu_product = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
 
 
-def _feeds_splash(devices: Devices, length: int) -> bool:
-    return devices.attention == "splash" and length >= 32  # fewer tokens come only against a cache
+def _projects_by_head(devices: Devices, length: int) -> bool:
+    return devices.attention == "splash" and length > 1  # decoding one token gains nothing by it
 
 
 def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array:
     """`_linear`, from (B, T, D) to (B, heads, T, C)."""
     # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
-    if _feeds_splash(devices, x.shape[1]):
+    if _projects_by_head(devices, x.shape[1]):
         return _product(devices, "btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
     return _linear(devices, x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
 
@@ -1188,7 +1188,7 @@ def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array
 def _from_heads(devices: Devices, y: Array, weight: Array) -> Array:
     """`_linear`, from (B, H, T, C) to (B, T, D)."""
     B, H, T, C = y.shape
-    if _feeds_splash(devices, T):
+    if _projects_by_head(devices, T):
         return _product(devices, "bhtc,dhc->btd", y, weight.reshape(-1, H, C))
     return _linear(devices, y.swapaxes(1, 2).reshape(B, T, H * C), weight)
 
