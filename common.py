@@ -972,15 +972,17 @@ class Layout(NamedTuple):
         return self.rows, self.length
 
 
-def _state_bytes(config: Config, devices: Devices) -> int:
-    """On one device. Muon has one moment for a weight, and AdamW two."""
-    return checkpoint_space(config) // (_KEPT_CHECKPOINTS + 1) // devices.count
+def _state_bytes(config: Config) -> int:
+    """Of the weights and moments, over all devices. Muon has one moment for a weight, and AdamW two."""
+    by_muon = count_params(config, "matrix") if config.optimizer == "muon" else 0
+    return 4 * (3 * count_params(config) - by_muon)
 
 
 def step_fits(config: Config, devices: Devices, rows: int, length: int) -> bool:
     """Whether a microbatch of `rows` fits in a device's memory, by a rule fitted to what the compilers report."""
     size = jnp.dtype(devices.dtype).itemsize
-    fixed = _state_bytes(config, devices) + (size + 4) * count_params(config)  # with the working copy and gradients
+    # The state is split over the devices. The working copy and the gradients are whole on each.
+    fixed = _state_bytes(config) // devices.count + (size + 4) * count_params(config)
     head = (2 * size + 4) * config.vocab_size * min(rows * length, _CHUNK_POSITIONS)
     layer = size * config.width * (12 + 2 * config.mlp_ratio)  # for one token
     if devices.attention == "blocked":  # it stores the scores
@@ -1917,6 +1919,10 @@ class Checkpoint(NamedTuple):
     fingerprint: str = ""  # of the weights and the tokenizer, once saved
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 def _array_name(path: tuple[Any, ...]) -> str:
     """A leaf's name from its last field on, so that the files do not depend on how optax nests its states."""
     first = max((at for at, key in enumerate(path) if isinstance(key, jax.tree_util.GetAttrKey)), default=0)
@@ -1948,7 +1954,7 @@ def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
 
 # ---- Which model the code computes. A checkpoint records it, so that other code cannot open it unnoticed.
 
-_SOURCE = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]  # now, as the file may be edited during a run
+_SOURCE = _digest(Path(__file__).read_bytes())  # now, as the file may be edited during a run
 
 # What imports and checkpoints of format 1 are held to: the probe of nanochat's model, at a small size.
 _STOCK_SHAPE = (3, 32, 2, 1, 1024, 300, "SL")
@@ -2181,9 +2187,8 @@ _KEPT_CHECKPOINTS = 2
 
 
 def checkpoint_space(config: Config) -> int:
-    """Bytes for the checkpoints kept and the one being written. Muon has one moment for a weight, and AdamW two."""
-    by_muon = count_params(config, "matrix") if config.optimizer == "muon" else 0
-    return (_KEPT_CHECKPOINTS + 1) * 4 * (3 * count_params(config) - by_muon)
+    """Bytes for the checkpoints kept and the one being written."""
+    return (_KEPT_CHECKPOINTS + 1) * _state_bytes(config)
 
 
 def note_changed_code(folder: Path, fingerprint: str) -> None:
@@ -2467,7 +2472,7 @@ class Run:
     def model(self, state: State) -> Model:
         devices = self._devices
         if devices.memory:  # generation has only what the state leaves free
-            devices = replace(devices, memory=max(1, devices.memory - _state_bytes(self._config, devices)))
+            devices = replace(devices, memory=max(1, devices.memory - _state_bytes(self._config) // devices.count))
         return make_model(self._config, self._tokenizer, devices, state.params)
 
     def _stop(self) -> NoReturn:
@@ -3329,10 +3334,6 @@ def log(message: str) -> None:
 def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
     """A progress bar that shows only on a terminal."""
     return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
 
 
 @functools.cache
