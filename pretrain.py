@@ -169,6 +169,125 @@ def _describe_plan(config: Config, plan: _Plan) -> str:
     )
 
 
+# ---- The run
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.training_parser(__doc__, eval_every=250)
+    count, amount = common.at_least(1), common.at_least(0, float)
+    parser.flag("--data", Path, None, "a tokens folder from tok.py")
+    parser.flag("--depth", count, None, "layers (default: 20)")
+    parser.flag("--aspect-ratio", count, None, "width for each layer of depth (default: 64)")
+    parser.flag("--head-dim", count, None, "channels in a head (default: 128)")
+    parser.flag("--kv-heads", count, None, "key/value heads (default: one for each query head)")
+    parser.flag("--max-seq-len", count, None, "the context, in tokens (default: 2048)")
+    parser.flag(
+        "--window-pattern", str.upper, None, "Short and Long attention, repeated over the layers (default: SSSL)"
+    )
+    parser.flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
+    for name, default in _NUMBERS.items():
+        about = _ABOUT.get(name, "see Config in common.py") + (f" (default: {default:g})" if default else "")
+        parser.flag(
+            f"--{name.replace('_', '-')}", common.at_least(min(0, default), type(default)), None, about, metavar="N"
+        )
+    about = "of the layers' matrices (default: muon); adamw's --matrix-lr is 0.003 by default"
+    parser.flag("--optimizer", str, None, about, choices=["muon", "adamw"])
+    parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
+    parser.flag("--target-param-data-ratio", common.at_least(0.001, float), 12.0, "tokens to train on, per parameter")
+    parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
+    parser.flag("--weight-decay", amount, 0.28, "of the layers' matrices, before scaling")
+    parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
+    parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
+    parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
+    parser.flag(
+        "--packing", str, "keep", "keep every token, or crop documents as nanochat does", choices=["keep", "crop"]
+    )
+    parser.flag("--eval-tokens", count, None, "tokens to validate on (default: those of 40 steps)")
+    parser.flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 for the end only")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and the memory needed; needs no data")
+    parser.flag("--target", str, None, f"with --dry-run: compile for absent chips: {_TARGETS}")
+    parser.flag("--vocab-size", common.at_least(265), 32768, "for a --dry-run without --data")
+    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, with meta_N.json beside it", metavar="MODEL")
+    parser.flag("--tokenizer", Path, None, "with --import-nanochat: its .tiktoken or .pkl file")
+    args = parser.parse_args(argv)
+    if not args.dry_run and not (args.out and (args.data or args.import_nanochat)):
+        parser.error("--data and --out are required")
+    if (args.target and not args.dry_run) or (args.tokenizer and not args.import_nanochat):
+        parser.error("--target goes with --dry-run, and --tokenizer with --import-nanochat")
+    if args.import_nanochat and (args.without or any(getattr(args, name) is not None for name in _NUMBERS)):
+        parser.error("an import takes its architecture from its own files")
+    if max(args.warmdown_ratio, args.final_lr_frac) > 1:
+        parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
+    if not args.parent:
+        vars(args).update({name: default for name, default in _SHAPE.items() if getattr(args, name) is None})
+    return args
+
+
+def _inherit_shape(args: argparse.Namespace, parent: Config) -> Config:
+    """With --from, the weights fix the shape. Only the context and the windows may change."""
+    for name in ("depth", "head_dim", "kv_heads"):
+        if getattr(args, name) not in (None, getattr(parent, name)):
+            raise UserError(f"--{name.replace('_', '-')} must be {getattr(parent, name)}, as in --from, or be left out")
+    args.aspect_ratio = args.aspect_ratio or parent.width // parent.depth
+    if common.round_up(parent.depth * args.aspect_ratio, parent.head_dim) != parent.width:
+        raise UserError(f"--aspect-ratio must give a width of {parent.width}, as in --from, or be left out")
+    context, pattern = args.max_seq_len or parent.context, args.window_pattern or parent.window_pattern
+    config = _with_architecture(args, replace(parent, context=context, window_pattern=pattern))
+    for name in {field.name for field in fields(Config)} - {"context", "window_pattern", "short_window"}:
+        if getattr(config, name) != getattr(parent, name):
+            raise UserError(f"{name} is {getattr(parent, name)} in --from, and cannot change; leave its flag out")
+    return config
+
+
+@common.stage
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    if args.import_nanochat:
+        return _import_nanochat(args)
+    common.start_jax(None if args.target else args)
+    corpus = common.Corpus(args.data, "train") if args.data else None
+    parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
+    if parent:
+        if corpus and corpus.tokenizer.fingerprint != parent.tokenizer.fingerprint:
+            cure = f"run tok.py with --tokenizer {args.parent}/step_*/tokenizer.tiktoken"
+            raise UserError(f"{args.data} was made with another tokenizer than the model's; {cure}")
+        config = _inherit_shape(args, parent.config)
+        args.total_batch_size = args.total_batch_size or common.round_up(parent.base.total_batch_size, config.context)
+    else:
+        vocab_size = corpus.tokenizer.vocab_size if corpus else args.vocab_size
+        shape = args.depth, args.aspect_ratio, args.head_dim, args.kv_heads, args.max_seq_len
+        config = _with_architecture(args, _make_config(*shape, vocab_size, args.window_pattern))
+    plan = _plan(args, config)
+    defaults = parent.base.rates if parent else common.Rates().suited_to(config)
+    base = common.Base(plan.total_batch_size, defaults.with_flags(args), args.packing)
+    rates = base.rates.scaled(plan.lr_scale)
+    devices = common.training_devices(args, config.head_dim, *(_target_devices(args.target) if args.target else ()))
+    rows = plan.total_batch_size // config.context
+    layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size", config)
+    if args.dry_run or not corpus:
+        return _dry_run(config, devices, rates, layout, plan)
+
+    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or 40 * plan.total_batch_size
+    with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
+        refill = run.rule("refill", 128, formerly=1)  # documents that cropping's buffer takes at a time
+        val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)
+        log(_describe_plan(config, plan))
+        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size, refill))
+        state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)
+        train_step = common.compile_train_step(config, devices, rates, layout)
+        batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
+        for step in run.steps():
+            if run.due(args.eval_every):
+                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+            if run.due(args.sample_every):
+                run.note(samples=_samples(run.model(state)))
+            batch = common.make_batch(devices, next(batches), layout.shape)
+            state, loss = train_step(state, batch, _schedule(args, plan, step))
+            run.record(state, loss)
+        model = run.model(state)
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=_samples(model))
+
+
 # ---- A dry run
 
 # For each generation: the compiler's name, the cores that a chip counts as in names such as v5p-16, and its GiB.
@@ -381,125 +500,6 @@ def _import_nanochat(args: argparse.Namespace) -> None:
             )
         common.save_checkpoint(args.out / "step_000000", common.Checkpoint(config, tokenizer, base, weights, {}, run))
     log(f"imported {common.count_params(config):,} parameters into {args.out}")
-
-
-# ---- The run
-
-
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = common.training_parser(__doc__, eval_every=250)
-    count, amount = common.at_least(1), common.at_least(0, float)
-    parser.flag("--data", Path, None, "a tokens folder from tok.py")
-    parser.flag("--depth", count, None, "layers (default: 20)")
-    parser.flag("--aspect-ratio", count, None, "width for each layer of depth (default: 64)")
-    parser.flag("--head-dim", count, None, "channels in a head (default: 128)")
-    parser.flag("--kv-heads", count, None, "key/value heads (default: one for each query head)")
-    parser.flag("--max-seq-len", count, None, "the context, in tokens (default: 2048)")
-    parser.flag(
-        "--window-pattern", str.upper, None, "Short and Long attention, repeated over the layers (default: SSSL)"
-    )
-    parser.flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
-    for name, default in _NUMBERS.items():
-        about = _ABOUT.get(name, "see Config in common.py") + (f" (default: {default:g})" if default else "")
-        parser.flag(
-            f"--{name.replace('_', '-')}", common.at_least(min(0, default), type(default)), None, about, metavar="N"
-        )
-    about = "of the layers' matrices (default: muon); adamw's --matrix-lr is 0.003 by default"
-    parser.flag("--optimizer", str, None, about, choices=["muon", "adamw"])
-    parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
-    parser.flag("--target-param-data-ratio", common.at_least(0.001, float), 12.0, "tokens to train on, per parameter")
-    parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
-    parser.flag("--weight-decay", amount, 0.28, "of the layers' matrices, before scaling")
-    parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
-    parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
-    parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
-    parser.flag(
-        "--packing", str, "keep", "keep every token, or crop documents as nanochat does", choices=["keep", "crop"]
-    )
-    parser.flag("--eval-tokens", count, None, "tokens to validate on (default: those of 40 steps)")
-    parser.flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 for the end only")
-    parser.add_argument("--dry-run", action="store_true", help="print the plan and the memory needed; needs no data")
-    parser.flag("--target", str, None, f"with --dry-run: compile for absent chips: {_TARGETS}")
-    parser.flag("--vocab-size", common.at_least(265), 32768, "for a --dry-run without --data")
-    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, with meta_N.json beside it", metavar="MODEL")
-    parser.flag("--tokenizer", Path, None, "with --import-nanochat: its .tiktoken or .pkl file")
-    args = parser.parse_args(argv)
-    if not args.dry_run and not (args.out and (args.data or args.import_nanochat)):
-        parser.error("--data and --out are required")
-    if (args.target and not args.dry_run) or (args.tokenizer and not args.import_nanochat):
-        parser.error("--target goes with --dry-run, and --tokenizer with --import-nanochat")
-    if args.import_nanochat and (args.without or any(getattr(args, name) is not None for name in _NUMBERS)):
-        parser.error("an import takes its architecture from its own files")
-    if max(args.warmdown_ratio, args.final_lr_frac) > 1:
-        parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
-    if not args.parent:
-        vars(args).update({name: default for name, default in _SHAPE.items() if getattr(args, name) is None})
-    return args
-
-
-def _inherit_shape(args: argparse.Namespace, parent: Config) -> Config:
-    """With --from, the weights fix the shape. Only the context and the windows may change."""
-    for name in ("depth", "head_dim", "kv_heads"):
-        if getattr(args, name) not in (None, getattr(parent, name)):
-            raise UserError(f"--{name.replace('_', '-')} must be {getattr(parent, name)}, as in --from, or be left out")
-    args.aspect_ratio = args.aspect_ratio or parent.width // parent.depth
-    if common.round_up(parent.depth * args.aspect_ratio, parent.head_dim) != parent.width:
-        raise UserError(f"--aspect-ratio must give a width of {parent.width}, as in --from, or be left out")
-    context, pattern = args.max_seq_len or parent.context, args.window_pattern or parent.window_pattern
-    config = _with_architecture(args, replace(parent, context=context, window_pattern=pattern))
-    for name in {field.name for field in fields(Config)} - {"context", "window_pattern", "short_window"}:
-        if getattr(config, name) != getattr(parent, name):
-            raise UserError(f"{name} is {getattr(parent, name)} in --from, and cannot change; leave its flag out")
-    return config
-
-
-@common.stage
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parse_args(argv)
-    if args.import_nanochat:
-        return _import_nanochat(args)
-    common.start_jax(None if args.target else args)
-    corpus = common.Corpus(args.data, "train") if args.data else None
-    parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
-    if parent:
-        if corpus and corpus.tokenizer.fingerprint != parent.tokenizer.fingerprint:
-            cure = f"run tok.py with --tokenizer {args.parent}/step_*/tokenizer.tiktoken"
-            raise UserError(f"{args.data} was made with another tokenizer than the model's; {cure}")
-        config = _inherit_shape(args, parent.config)
-        args.total_batch_size = args.total_batch_size or common.round_up(parent.base.total_batch_size, config.context)
-    else:
-        vocab_size = corpus.tokenizer.vocab_size if corpus else args.vocab_size
-        shape = args.depth, args.aspect_ratio, args.head_dim, args.kv_heads, args.max_seq_len
-        config = _with_architecture(args, _make_config(*shape, vocab_size, args.window_pattern))
-    plan = _plan(args, config)
-    defaults = parent.base.rates if parent else common.Rates().suited_to(config)
-    base = common.Base(plan.total_batch_size, defaults.with_flags(args), args.packing)
-    rates = base.rates.scaled(plan.lr_scale)
-    devices = common.training_devices(args, config.head_dim, *(_target_devices(args.target) if args.target else ()))
-    rows = plan.total_batch_size // config.context
-    layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size", config)
-    if args.dry_run or not corpus:
-        return _dry_run(config, devices, rates, layout, plan)
-
-    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or 40 * plan.total_batch_size
-    with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
-        refill = run.rule("refill", 128, formerly=1)  # documents that cropping's buffer takes at a time
-        val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)
-        log(_describe_plan(config, plan))
-        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size, refill))
-        state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)
-        train_step = common.compile_train_step(config, devices, rates, layout)
-        batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
-        for step in run.steps():
-            if run.due(args.eval_every):
-                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
-            if run.due(args.sample_every):
-                run.note(samples=_samples(run.model(state)))
-            batch = common.make_batch(devices, next(batches), layout.shape)
-            state, loss = train_step(state, batch, _schedule(args, plan, step))
-            run.record(state, loss)
-        model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=_samples(model))
 
 
 if __name__ == "__main__":
