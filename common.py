@@ -566,10 +566,15 @@ def loss_and_gradients(
     return _sum_over_devices(devices, accumulate, params, batch)
 
 
-def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: Layout) -> jax.stages.Compiled:
-    """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given."""
+def compile_train_step(
+    config: Config, devices: Devices, rates: Rates, layout: Layout, *, metrics: bool = False
+) -> jax.stages.Compiled:
+    """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given.
 
-    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array]:
+    With `metrics`, the loss comes in a dictionary of numbers that `Run.record` logs. Add your own to it.
+    """
+
+    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array | dict[str, Array]]:
         loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch)
         with jax.named_scope("optimizer"):
             optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
@@ -577,7 +582,9 @@ def compile_train_step(config: Config, devices: Devices, rates: Rates, layout: L
         # A batch with nothing to teach moves no weight. Muon would blow its old momentum up to a full step.
         multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
         params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
-        return State(params, moments), loss
+        norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
+        measured = {"loss": loss, "grad_norm": norm, "lr_multiplier": multiplier}
+        return State(params, moments), measured if metrics else loss
 
     return _compile_step(train_step, config, devices, layout)
 
@@ -1577,9 +1584,11 @@ def sample_replies(model: Model, conversations: Sequence[Conversation], count: i
 # ======================================================================================================================
 
 Message = dict[str, Any]  # {"role": ..., "content": a string, or a list of {"type": ..., "text": ...}}
-SPLIT_PATTERN = (
+_NANOCHAT_PATTERN = (  # what a tokenizer file means if it names no pattern
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
+SPLIT_PATTERN = _NANOCHAT_PATTERN  # for new tokenizers
+PORTABLE_PATTERN = _NANOCHAT_PATTERN.replace("{1,2}", "")  # llama.cpp has no rule for pairs of digits
 
 
 class Special(NamedTuple):
@@ -1612,20 +1621,22 @@ class Example(NamedTuple):
 class Tokenizer:
     """Byte-level BPE. `pieces` holds each token's bytes: the 256 single bytes, then the merges."""
 
-    def __init__(self, pieces: Sequence[bytes]) -> None:
-        self.pieces = list(pieces)
+    def __init__(self, pieces: Sequence[bytes], pattern: str = SPLIT_PATTERN) -> None:
+        self.pieces, self.pattern = list(pieces), pattern
         self.vocab_size = len(pieces) + len(Special._fields)
         self.special = Special(*range(len(pieces), self.vocab_size))
         self._encoding = tiktoken.Encoding(
             "jaxchat",
-            pat_str=SPLIT_PATTERN,
+            pat_str=pattern,
             mergeable_ranks={piece: rank for rank, piece in enumerate(pieces)},
             special_tokens={f"<|{name}|>": token for name, token in self.special._asdict().items()},
         )
 
     def serialize(self) -> bytes:
-        """tiktoken's rank format."""
-        return b"".join(b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(self.pieces))
+        """tiktoken's rank format. Another pattern goes first, so that a reader that would ignore it fails instead."""
+        header = b"" if self.pattern == _NANOCHAT_PATTERN else f"# pattern {json.dumps(self.pattern)}\n".encode()
+        lines = (b"%s %d\n" % (base64.b64encode(piece), rank) for rank, piece in enumerate(self.pieces))
+        return header + b"".join(lines)
 
     @property
     def fingerprint(self) -> str:
@@ -1692,19 +1703,21 @@ class Tokenizer:
 
 def load_tokenizer(path: Path | str) -> Tokenizer:
     """Read a .tiktoken file."""
-    path = Path(path)
+    path, pattern = Path(path), _NANOCHAT_PATTERN
     try:
-        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-        ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
+        lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+        if lines and lines[0].startswith("# pattern "):
+            pattern = str(json.loads(lines.pop(0).removeprefix("# pattern ")))
+        ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in map(str.split, lines)}
+        return tokenizer_from_ranks(ranks, path, pattern)
     except ValueError:
         raise UserError(f"{path} is not a .tiktoken file: each line must be base64 bytes, a space and a rank") from None
-    return tokenizer_from_ranks(ranks, path)
 
 
-def tokenizer_from_ranks(ranks: dict[bytes, int], origin: Path) -> Tokenizer:
+def tokenizer_from_ranks(ranks: dict[bytes, int], origin: Path, pattern: str = SPLIT_PATTERN) -> Tokenizer:
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise UserError(f"{origin} is not a whole tokenizer: it needs all 256 bytes, and ranks from 0 with no gaps")
-    return Tokenizer(sorted(ranks, key=ranks.__getitem__))
+    return Tokenizer(sorted(ranks, key=ranks.__getitem__), pattern)
 
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -2021,6 +2034,18 @@ _CACHE_WARNING = (
 )
 
 
+def _is_same_model(checkpoint: Checkpoint) -> bool:
+    """Whether this code computes the model that a loaded checkpoint was trained as."""
+    if recorded := checkpoint.run["loaded"][1]:
+        return recorded["source"] == _SOURCE or _agree(_probe(checkpoint.config)[0], recorded["probe"])
+    return _is_stock_model()
+
+
+def is_stock(checkpoint: Checkpoint) -> bool:
+    """Whether a loaded checkpoint is nanochat's model as its Config describes it, with no edit to the model's code."""
+    return _is_same_model(checkpoint) and _is_stock_model()
+
+
 def _check_model(checkpoint: Checkpoint) -> None:
     """Warn if this code computes another model than the code that trained a loaded checkpoint did.
 
@@ -2028,15 +2053,13 @@ def _check_model(checkpoint: Checkpoint) -> None:
     """
     if "loaded" not in checkpoint.run:
         return
-    config, (folder, recorded) = checkpoint.config, checkpoint.run["loaded"]
-    if not recorded:
-        is_same, trainer = _is_stock_model(), "the unedited model, which a checkpoint with no record is taken to be"
-    else:
-        is_same = recorded["source"] == _SOURCE or _agree(_probe(config)[0], recorded["probe"])
+    folder, recorded = checkpoint.run["loaded"]
+    trainer = "the unedited model, which a checkpoint with no record is taken to be"
+    if recorded:
         trainer = f"{os.fsdecode(recorded['path'])} as it was then"
         if not recorded["can_cache"]:
             _notice_once(_CACHE_WARNING)
-    if not is_same:
+    if not _is_same_model(checkpoint):
         log(
             f"warning: {folder} was trained by other model code: {trainer}. {Path(__file__).resolve()} computes "
             "different logits, so its scores and replies are not that model's. Open it with the code that trained it."
@@ -2208,26 +2231,101 @@ def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any])
 _NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
 _NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
-_NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without"}
+_NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without", "portable", "era", "wandb", "tensorboard"}
+
+
+_Mirror = Callable[[int, dict[str, float]], None]  # takes a step and its numbers
+
+
+@contextlib.contextmanager
+def _wandb(args: argparse.Namespace, run: dict[str, Any]) -> Iterator[_Mirror]:
+    import wandb
+
+    name, settings = "/".join(Path(args.out).resolve().parts[-2:]), wandb.Settings(console="off", quiet=True)
+    named = {"project": args.wandb, "id": run["id"], "name": name, "config": _flags(args)}
+    with wandb.init(**named, dir=args.out, resume="allow", settings=settings) as remote:
+        first = remote.step  # it may already have the steps between the checkpoint and a kill
+        yield lambda step, numbers: remote.log(numbers, step=step) if step >= first else None
+
+
+@contextlib.contextmanager
+def _tensorboard(args: argparse.Namespace, run: dict[str, Any]) -> Iterator[_Mirror]:
+    from tensorboardX import SummaryWriter
+
+    def write(step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            writer.add_scalar(name, value, step)
+
+    with SummaryWriter(str(Path(args.out, "tensorboard")), purge_step=run["step"], flush_secs=10) as writer:
+        yield write
+
+
+def _flags(args: argparse.Namespace) -> dict[str, Any]:
+    return json.loads(json.dumps(vars(args), default=str))
+
+
+class _Trackers:
+    """Mirrors metrics to the trackers that the flags name. One that fails is dropped, and training goes on."""
+
+    def __init__(self, args: argparse.Namespace, run: dict[str, Any]) -> None:
+        self._open: dict[str, tuple[contextlib.ExitStack, _Mirror]] = {}
+        for name, tracker in {"wandb": _wandb, "tensorboard": _tensorboard}.items():
+            if getattr(args, name, None):
+                with self._guard(name):
+                    stack = contextlib.ExitStack()
+                    self._open[name] = stack, stack.enter_context(tracker(args, run))
+
+    @contextlib.contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._open.pop(name, None)
+            cure = f"; pip install {error.name}" if isinstance(error, ModuleNotFoundError) else ""
+            log(f"warning: --{name} failed ({error}{cure}). Training goes on, and metrics.jsonl has every step.")
+
+    def write(self, line: dict[str, Any]) -> None:
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
+        for name, (_, mirror) in list(self._open.items()):
+            with self._guard(name):
+                mirror(line["step"], numbers)
+
+    def close(self) -> None:
+        for name, (stack, _) in list(self._open.items()):
+            with self._guard(name):
+                stack.close()
 
 
 class _Meter:
     """A run's metrics: a line of metrics.jsonl for each step, the speed, and the progress bar."""
 
-    def __init__(self, stage: str, resumed: dict[str, Any], tokens: int, mfu_per_speed: float | None) -> None:
-        self._stage, self._steps, self._tokens, self._mfu_per_speed = stage, resumed["steps"], tokens, mfu_per_speed
+    def __init__(self, resumed: dict[str, Any], tokens: int, flops: int, peak_flops: float | None) -> None:
+        """`tokens` and `flops` are those of one step."""
+        self._stage, self._steps = resumed["stage"], resumed["steps"]
+        self._tokens, self._flops, self._peak_flops = tokens, flops, peak_flops
         self.step, self.seconds = resumed["step"], resumed["seconds"]
         self.line = resumed["line"]  # the newest step's metrics, written once nothing more can be added
-        self._pending: tuple[Array, dict[str, float]] | None = None  # a step whose loss has not been read yet
-        self.file: IO[str] | None = None  # only the first host has one
+        self._pending: tuple[dict[str, Array], dict[str, float]] | None = None  # a step that has not been read yet
+        self._file: IO[str] | None = None  # only the first host has one
 
-    def open_file(self, path: Path) -> IO[str]:
+    def open(self, path: Path, trackers: _Trackers) -> None:
         # The checkpoint carries its own step's line, so only those before it are kept.
         earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self.step - 1)] if path.exists() else []
         with write_atomically(path) as file:
             file.writelines(earlier)
-        self.file = path.open("a", buffering=1)
-        return self.file
+        self._file, self._trackers = path.open("a", buffering=1), trackers
+
+    def make_safe(self) -> None:
+        """A disk needs a sync, and a mounted bucket uploads a file only when it is closed."""
+        if self._file:
+            os.fsync(self._file.fileno())
+            self._file.close()
+            self._file = Path(self._file.name).open("a", buffering=1)  # noqa: SIM115
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._trackers.close()
 
     def open_bar(self) -> tqdm:
         look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
@@ -2239,17 +2337,17 @@ class _Meter:
         """Leave what has just been done out of the training time."""
         self._clock = time.monotonic()
 
-    def add(self, loss: Array, metrics: dict[str, float]) -> None:
+    def add(self, measured: dict[str, Array], metrics: dict[str, float]) -> None:
         self.settle()  # the step before: reading this one's loss now would leave the devices idle
         self.step += 1
-        self._pending = loss, metrics
+        self._pending = measured, metrics
 
     def settle(self) -> None:
         """Wait for the newest step, and make its line."""
         if not self._pending:
             return
-        loss, metrics = float(self._pending[0]), self._pending[1]
-        self._pending = None
+        measured = {name: float(value) for name, value in jax.device_get(self._pending[0]).items()}
+        loss, metrics, self._pending = measured["loss"], self._pending[1], None
         if self.step > 1:
             self.write_line()
         if not math.isfinite(loss):
@@ -2260,11 +2358,12 @@ class _Meter:
         seconds, self._clock = now - self._clock, now
         self.seconds += seconds
         speed = self._tokens / seconds
-        self.line = {"step": self.step, "loss": loss, "tokens_per_s": round(speed, 1)} | metrics | self.line
+        spent = {"tokens": self.step * self._tokens, "flops": float(self.step * self._flops)}
+        self.line = {"step": self.step} | measured | spent | {"tokens_per_s": round(speed, 1)} | metrics | self.line
         status = [f"loss {loss:.4f}", *(f"{name} {value:.3f}" for name, value in metrics.items())]
         status.append(f"{speed:,.0f} tokens/s")
-        if self._mfu_per_speed:
-            self.line["mfu"] = speed * self._mfu_per_speed
+        if self._peak_flops:
+            self.line["mfu"] = self._flops / seconds / self._peak_flops
             status.append(f"MFU {self.line['mfu']:.1%}")
         self._show(", ".join(status), now)
 
@@ -2277,8 +2376,9 @@ class _Meter:
             self._printed_at = now
 
     def write_line(self) -> None:
-        if self.file:
-            self.file.write(json.dumps(self.line) + "\n")
+        if self._file:
+            self._file.write(json.dumps(self.line) + "\n")
+            self._trackers.write(self.line)
         self.line = {}
 
 
@@ -2356,8 +2456,8 @@ class Run:
         with Run(args, "sft", parent, data=fingerprint) as run:     # ends the stage if the run has finished before
             state = run.start(...)
             for step in run.steps():
-                state, loss = train_step(state, ...)
-                run.record(state, loss)
+                state, metrics = train_step(state, ...)
+                run.record(state, metrics)
             run.note(val_bpb=...)
 
     Steps are counted from 0 in the loop. In files and messages, step N is the state after N updates.
@@ -2405,11 +2505,11 @@ class Run:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
         self._steps, self._tokens = steps, layout.rows * layout.length
-        fresh: dict[str, Any] = {"step": 0, "steps": steps, "line": {}, "seconds": 0.0}
-        resumed = self._resumed.run if self._resumed else fresh
+        fresh: dict[str, Any] = {"stage": self._stage, "step": 0, "steps": steps, "line": {}, "seconds": 0.0}
+        resumed = {"id": os.urandom(8).hex()} | (self._resumed.run if self._resumed else fresh)
+        self._id = resumed["id"]  # by which a tracker knows the run again
         check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
-        mfu_per_speed = devices.peak_flops and flops_per_token(config) / devices.peak_flops
-        self._meter = _Meter(self._stage, resumed, self._tokens, mfu_per_speed)
+        self._meter = _Meter(resumed, self._tokens, self._tokens * flops_per_token(config), devices.peak_flops)
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
         if (
             self.step
@@ -2426,7 +2526,8 @@ class Run:
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
             _rewind_folder(self._folder, self.step, checkpoint_space(config))
-            self._cleanup.enter_context(self._meter.open_file(self._folder / "metrics.jsonl"))
+            self._meter.open(self._folder / "metrics.jsonl", _Trackers(self._args, resumed))
+            self._cleanup.callback(self._meter.close)
         self._saver = self._cleanup.enter_context(_Saver(self._folder, config))
         return state
 
@@ -2442,9 +2543,9 @@ class Run:
         if on_any_host(bool(self._signals))[0]:  # one came during the last save
             self._stop()
 
-    def record(self, state: State, loss: Array, **metrics: float) -> None:
-        """Log the step just taken, save if it is time, and stop if told to."""
-        self._meter.add(loss, metrics)
+    def record(self, state: State, loss: Array | dict[str, Array], **metrics: float) -> None:
+        """Log the step just taken, save if it is time, and stop if told to. `loss` is what the train step gave."""
+        self._meter.add(loss if isinstance(loss, dict) else {"loss": loss}, metrics)
         self._saver.check(wait=False)
         overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
         stop, overdue = on_any_host(bool(self._signals), overdue)
@@ -2487,10 +2588,10 @@ class Run:
         # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
         moments = state.moments if self.step < self._steps or self._stage == "pretrain" else {}
         arrays = [_host_arrays(tree) for tree in (state.params, moments)]
-        run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe}
+        run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe, "id": self._id}
         run |= {"rules": self._rules, "code": code_fingerprint(), "line": dict(meter.line), "seconds": meter.seconds}
-        if meter.file:
-            os.fsync(meter.file.fileno())
+        if is_first_host():
+            meter.make_safe()
             self._saver.save(Checkpoint(self._config, self._tokenizer, self._base, arrays[0], arrays[1], run))
             self._saver.check(wait=wait)
         meter.restart_clock()
@@ -2502,6 +2603,7 @@ class Run:
                 summary = {"stage": self._stage, "steps": self._steps, "tokens": self._steps * self._tokens}
                 summary |= {"seconds": self._meter.seconds, "devices": str(self._devices)}
                 summary |= {"config": asdict(self._config), "params": count_params(self._config)}
+                summary |= {"flags": _flags(self._args), "seed": self._args.seed, "source": code_fingerprint()}
                 summary |= {"jax": jax.__version__, "last": self._meter.line}
                 self._meter.write_line()
                 for folder in _step_folders(self._folder)[1:]:
@@ -3435,6 +3537,8 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     parser.flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
     parser.flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
     parser.flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
+    parser.flag("--wandb", str, None, "also send the metrics to this Weights & Biases project", metavar="PROJECT")
+    parser.add_argument("--tensorboard", action="store_true", help="also write the metrics to OUT/tensorboard")
     parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
     add_device_flags(parser)
     return parser

@@ -66,14 +66,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         log(f"data: {len(rows):,} rows; {steps * layout.rows / len(rows):.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, rates, layout)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         for step in run.steps():
             if run.due(args.eval_every):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
             drawn = [rows[index] for index in common.draw(len(rows), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
-            state, loss = train_step(state, batch, _schedule(step, steps, peak))
-            run.record(state, loss)
+            state, metrics = train_step(state, batch, _schedule(step, steps, peak))
+            run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
 

@@ -2,7 +2,7 @@
 
 python pretrain.py --data runs/gpu/tokens --out runs/gpu/base --depth 12
 python pretrain.py --depth 24 --target-param-data-ratio 8 --dry-run --target v6e-8
-python pretrain.py --import-nanochat model_005568.pt --tokenizer tokenizer.pkl --out runs/imported
+python pretrain.py --import-nanochat downloads/nanochat-d32 --out runs/imported
 """
 
 import argparse
@@ -185,6 +185,8 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         "--window-pattern", str.upper, None, "Short and Long attention, repeated over the layers (default: SSSL)"
     )
     parser.flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
+    about = "leave out all of those, and short windows, so that transformers and llama.cpp can run the model"
+    parser.add_argument("--portable", action="store_true", help=about)
     for name, default in _NUMBERS.items():
         about = _ABOUT.get(name, "see Config in common.py") + (f" (default: {default:g})" if default else "")
         parser.flag(
@@ -207,13 +209,18 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--dry-run", action="store_true", help="print the plan and the memory needed; needs no data")
     parser.flag("--target", str, None, f"with --dry-run: compile for absent chips: {_TARGETS}")
     parser.flag("--vocab-size", common.at_least(265), 32768, "for a --dry-run without --data")
-    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, with meta_N.json beside it", metavar="MODEL")
-    parser.flag("--tokenizer", Path, None, "with --import-nanochat: its .tiktoken or .pkl file")
+    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, or the folder that holds it", metavar="MODEL")
+    parser.flag("--tokenizer", Path, None, "of an import: a .tiktoken or .pkl file (default: tokenizer.pkl beside it)")
+    parser.flag("--era", str, None, "of an import: nanochat's commit (default: told from the arrays)", choices=_ERAS)
     args = parser.parse_args(argv)
     if not args.dry_run and not (args.out and (args.data or args.import_nanochat)):
         parser.error("--data and --out are required")
-    if (args.target and not args.dry_run) or (args.tokenizer and not args.import_nanochat):
-        parser.error("--target goes with --dry-run, and --tokenizer with --import-nanochat")
+    if (args.target and not args.dry_run) or ((args.tokenizer or args.era) and not args.import_nanochat):
+        parser.error("--target goes with --dry-run, and --tokenizer and --era with --import-nanochat")
+    if args.portable:
+        if "S" in (args.window_pattern or ""):
+            parser.error("a --portable model has no short windows; leave out --window-pattern")
+        args.without, args.window_pattern = _PARTS, "L"
     if args.import_nanochat and (args.without or any(getattr(args, name) is not None for name in _NUMBERS)):
         parser.error("an import takes its architecture from its own files")
     if max(args.warmdown_ratio, args.final_lr_frac) > 1:
@@ -246,6 +253,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return _import_nanochat(args)
     common.start_jax(None if args.target else args)
     corpus = common.Corpus(args.data, "train") if args.data else None
+    if args.portable and corpus and corpus.tokenizer.pattern != common.PORTABLE_PATTERN:
+        raise UserError(f"--portable needs tokens from tok.py --portable, and those in {args.data} are not")
     parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
     if parent:
         if corpus and corpus.tokenizer.fingerprint != parent.tokenizer.fingerprint:
@@ -274,7 +283,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         log(_describe_plan(config, plan))
         log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size, refill))
         state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)
-        train_step = common.compile_train_step(config, devices, rates, layout)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
         for step in run.steps():
             if run.due(args.eval_every):
@@ -282,8 +291,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if run.due(args.sample_every):
                 run.note(samples=_samples(run.model(state)))
             batch = common.make_batch(devices, next(batches), layout.shape)
-            state, loss = train_step(state, batch, _schedule(args, plan, step))
-            run.record(state, loss)
+            state, metrics = train_step(state, batch, _schedule(args, plan, step))
+            run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=_samples(model))
 
@@ -396,6 +405,17 @@ def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layou
 
 # ---- Importing from nanochat
 
+# How nanochat's model differed from today's Config, from each commit on. The short window is a share of the context.
+_EARLY = {"smear": False, "backout": False, "qk_gain": 1.0, "rotary_base": 10_000.0, "short_window": 1 / 2}
+_ERAS: dict[str, dict[str, Any]] = {
+    "3a5e0bc": _EARLY | {"value_embeddings": False, "x0": False},
+    "aa530cd": _EARLY | {"value_embeddings": False},
+    "85b3e95": _EARLY | {"value_gate_channels": 32, "value_gate_scale": 2.0},
+    "324e69c": _EARLY | {"value_gate_channels": 32, "value_gate_scale": 2.0, "soft_cap": 20.0},
+    "6ed7d1d": {"smear": False, "backout": False, "qk_gain": 1.15, "short_window": 1 / 3},
+    "a825e63": {},
+}
+_TRIALS = {"bigram": "a bigram table", "v0_lambdas": "value tables without gates"}  # each lasted a day or two
 _RENAMED = (
     (r"^_orig_mod\.|\.weight$", ""),
     (r"^transformer\.wte", "tables.wte"),
@@ -455,29 +475,81 @@ def _read_pt(path: Path) -> dict[str, np.ndarray]:
 def _read_pickled_tokenizer(path: Path) -> common.Tokenizer:
     with path.open("rb") as file:
         saved = vars(_unpickle(file, {"tiktoken.core.Encoding": type("Fields", (), {})}))
-    tokenizer = common.tokenizer_from_ranks(saved["mergeable_ranks"], path)
+    tokenizer = common.tokenizer_from_ranks(saved["mergeable_ranks"], path, saved["pat_str"])
     special = {f"<|{name}|>": token for name, token in tokenizer.special._asdict().items()}
-    if (saved["pat_str"], saved["special_tokens"]) != (common.SPLIT_PATTERN, special):
-        raise ValueError("its split pattern or its special tokens are not nanochat's")
+    if saved["special_tokens"] != special:
+        raise ValueError("its special tokens are not nanochat's")
     return tokenizer
 
 
+def _era_config(shape: Config, era: str) -> Config:
+    changes = dict(_ERAS[era])
+    if share := changes.get("short_window"):
+        tokens = share * shape.context
+        changes["short_window"] = common.round_up(math.ceil(tokens), 128) if era == "6ed7d1d" else int(tokens)
+    return replace(shape, **changes)
+
+
+def _identify(shape: Config, weights: dict[str, np.ndarray], era: str | None) -> Config:
+    """The config of the era that has these arrays. Its meta file names no commit."""
+    for mark, part in _TRIALS.items():
+        if any(mark in name for name in weights):
+            raise ValueError(f"it has {part}, which nanochat tried briefly in January 2026 and jaxchat lacks")
+    fitting, problem = [], None
+    for name in [era] if era else _ERAS:
+        try:
+            common.check_weights(_era_config(shape, name), weights)
+            fitting.append(name)
+        except (ValueError, UserError) as error:
+            problem = f"it is no model of {f'the era {era}' if era else 'any era; taken for the latest'}: {error}"
+    if not fitting:
+        raise ValueError(problem)
+    log(f"taking it for nanochat's model from commit {fitting[0]} on")
+    for other in fitting[1:]:
+        log(f"note: models from {other} (2 March 2026) on look alike but compute otherwise; --era {other} takes that")
+    return _era_config(shape, fitting[0])
+
+
+def _fill_in(weights: dict[str, np.ndarray], shape: Config) -> None:
+    """Early models lack the vocabulary's padding and the residual scales. These values leave the logits as they are."""
+    for name in ("tables.wte", "lm_head"):
+        if len(weights[name]) == shape.vocab_size and shape.vocab_size % 64:
+            weights[name] = np.pad(weights[name], ((0, -shape.vocab_size % 64), (0, 0)))
+    if "x0_lambdas" not in weights:
+        weights.setdefault("resid_lambdas", np.ones(shape.depth, np.float32))
+
+
+def _locate_import(given: Path) -> tuple[Path, Path]:
+    """A folder's newest model, and its tokenizer, as the Hub or nanochat's own cache lays them out."""
+    if not given.is_dir():
+        return given, given.with_name("tokenizer.pkl")
+    found = [path for path in given.rglob("model_*") if re.fullmatch(r"model_\d+\.(pt|npz)", path.name)]
+    if len(folders := sorted({str(path.parent) for path in found})) != 1:
+        several = f"models in {' and '.join(folders)}; name one"
+        raise UserError(f"{given} holds {several if folders else 'no model_N.pt'}")
+    tokenizers = sorted(given.rglob("tokenizer.pkl"))
+    newest = max(found, key=lambda path: (int(path.stem[6:]), path.suffix))
+    return newest, tokenizers[0] if len(tokenizers) == 1 else newest.with_name("tokenizer.pkl")
+
+
 def _import_nanochat(args: argparse.Namespace) -> None:
-    model = args.import_nanochat
+    model, beside = _locate_import(args.import_nanochat)
     meta_path = model.with_name(model.stem.replace("model_", "meta_", 1) + ".json")
-    if not args.tokenizer:
-        raise UserError("--import-nanochat needs --tokenizer, the model's tokenizer.pkl or .tiktoken file")
-    path = args.tokenizer
+    path = args.tokenizer = args.tokenizer or beside
+    if not path.exists():
+        raise UserError(f"{path} does not exist; give the model's tokenizer.pkl or .tiktoken file as --tokenizer")
     try:
         tokenizer = _read_pickled_tokenizer(path) if path.suffix.lower() == ".pkl" else common.load_tokenizer(path)
         path = model
         weights = _from_nanochat(dict(np.load(path)) if path.suffix.lower() == ".npz" else _read_pt(path))
         path = meta_path
         meta = common.read_json(path)
+        sizes = {"window_pattern": "L"} | meta["model_config"]
         names = ("n_layer", "n_embd", "n_head", "n_kv_head", "sequence_len", "vocab_size", "window_pattern")
-        config = Config(*(meta["model_config"][name] for name in names))
+        shape = Config(*(sizes[name] for name in names))
         path = model
-        common.check_weights(config, weights)
+        _fill_in(weights, shape)
+        config = _identify(shape, weights, args.era)
     except (
         ValueError,
         LookupError,
@@ -499,7 +571,7 @@ def _import_nanochat(args: argparse.Namespace) -> None:
                 f"{args.out} already holds {others[0]}; import into a new folder (--overwrite replaces an import)"
             )
         common.save_checkpoint(args.out / "step_000000", common.Checkpoint(config, tokenizer, base, weights, {}, run))
-    log(f"imported {common.count_params(config):,} parameters into {args.out}")
+    log(f"imported {common.count_params(config):,} parameters from {model} into {args.out}")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return common.pass_rates([[score >= 1 for score in rewards] for _, _, rewards in rollouts])
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, rates, layout)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         if run.step == 0:
             run.note(**{f"initial_{name}": rate for name, rate in pass_at_k(state).items()})
         for step in run.steps():
@@ -112,8 +112,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             batch = common.make_batch(
                 devices, [row for rollout in rollouts for row in _rollout_rows(*rollout)], layout.shape
             )
-            state, loss = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
-            run.record(state, loss, reward=float(np.mean([rewards for _, _, rewards in rollouts])))
+            state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
+            run.record(state, metrics, reward=float(np.mean([rewards for _, _, rewards in rollouts])))
         run.note(**pass_at_k(state), samples=common.sample_replies(run.model(state), val))
 
 

@@ -8,13 +8,17 @@
 #   ./run.sh own TEXT CHATS   a file or folder of your text, and one of your conversations
 #   ./run.sh prepare PRESET   only download and tokenize, which needs no accelerator
 #   ./run.sh check [FLAGS]    check that the devices compute rightly, and find their fastest settings
+#   ./run.sh compare FLAGS    train with and without a change, over several seeds, and say whether it helped
+#   ./run.sh export FLAGS     write a model for nanochat, transformers, or llama.cpp and Ollama
 #   ./run.sh setup            only make .venv
 #   ./run.sh test             lint, types and tests
 #   ./run.sh test-tpu [FLAGS] compile the speedrun for a TPU v6e-8 and check the result, on Linux with no TPU
 #   ./run.sh test-gpu [FLAGS] the same for eight H100s, with no GPU
+#   ./run.sh test-interop     test against transformers, llama.cpp, Ollama, the trackers and real clients
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
+#   PORTABLE=1       train a plainer model, which transformers, llama.cpp and Ollama can run
 #   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
@@ -46,9 +50,9 @@ make_venv() {
 
 # Install once for each distinct request: NAME, then the installer's arguments.
 install() {
-    local stamp=$VENV/.installed-$1 wanted
+    local stamp=$VENV/.installed-$1 wanted word
     shift
-    wanted=$(cat "$HERE/requirements.txt" "$HERE/tests/requirements.txt" | cksum)
+    wanted=$(for word in "$@"; do if [ -f "$word" ]; then cat "$word"; else echo "$word"; fi; done | cksum)
     [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || return 0
     title "Installing packages into $VENV"
     if command -v uv >/dev/null; then
@@ -104,6 +108,20 @@ test_compiled() {
     setup
     [ -n "${JAXCHAT_PYTHON:-}" ] || install "$extra" "jax[$extra]==$(jax_version)"
     unshare --map-root-user --net "$PYTHON" "$HERE/tests/bench/$chip.py" "$@"
+}
+
+# The other programs take gigabytes, so they too get an environment of their own.
+test_interop() {
+    export JAX_PLATFORMS=cpu
+    VENV=$HERE/.venv-interop
+    PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
+    setup
+    local file wanted=("$(grep '^pytest==' "$HERE/tests/requirements.txt")")
+    for file in "$HERE"/tests/interop/requirements-*.txt; do wanted+=(-r "$file"); done
+    [ -n "${JAXCHAT_PYTHON:-}" ] || install interop "${wanted[@]}"
+    "$HERE/tests/interop/programs.sh" "$VENV/programs"
+    cd "$HERE"
+    PATH=$PATH:$VENV/programs/bin "$PYTHON" -m pytest -o testpaths=tests/interop "$@"
 }
 
 # ---- Presets. Each sets the flags of the five stages, and the evaluations of the base and the chat models.
@@ -271,10 +289,15 @@ PRESET=${1:-demo}
 [ $# = 0 ] || shift
 case $PRESET in
     setup) setup; exit ;;
-    check) setup; script tools/check "$@"; exit ;;
+    check | compare) setup; script "tools/$PRESET" "$@"; exit ;;
+    export)
+        setup
+        [ -n "${JAXCHAT_PYTHON:-}" ] || install export safetensors tokenizers gguf
+        script tools/export "$@"; exit ;;
     test) run_tests "$@"; exit ;;
     test-tpu) test_compiled tpu tpu "$@"; exit ;;
     test-gpu) test_compiled gpu cuda12 "$@"; exit ;;
+    test-interop) test_interop "$@"; exit ;;
     -h | --help | help) sed -n '2,/^set /s/^# \{0,1\}//p' "$HERE/run.sh"; exit ;;
     prepare)
         [ $# -gt 0 ] || fail "usage: ./run.sh prepare PRESET"
@@ -290,6 +313,7 @@ if [ "${FRESH:-0}" != 0 ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
 fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
 "preset_$PRESET" "$@"
+[ "${PORTABLE:-0}" = 0 ] || TOK_FLAGS="--portable ${TOK_FLAGS:-}" PRETRAIN_FLAGS="--portable ${PRETRAIN_FLAGS:-}"
 setup
 [ -n "$ONLY_PREPARE" ] || check_devices
 prepare

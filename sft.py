@@ -61,14 +61,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, rates, layout)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         for step in run.steps():
             if run.due(args.eval_every):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
             drawn = [[examples[index]] for index in common.draw(len(examples), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
-            state, loss = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
-            run.record(state, loss)
+            state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
+            run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
 

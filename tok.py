@@ -157,12 +157,12 @@ def _training_text(read: Callable[[], Iterator[str]], max_chars: int) -> Iterato
             total += len(passage)
 
 
-def _count_words(texts: Iterable[str]) -> Counter[str]:
+def _count_words(texts: Iterable[str], pattern: str = common.SPLIT_PATTERN) -> Counter[str]:
     """How often the split pattern gives each word."""
     # The pattern is slow, and never joins a space to what is not white space before it. So split at those spaces first,
     # and run it once for each distinct piece. The other spaces hide meanwhile, as a character that no text holds.
     hide, hidden = re.compile(r" (?<=\s )").sub, "\ud800"
-    split = regex.compile(common.SPLIT_PATTERN).findall
+    split = regex.compile(pattern).findall
     words: Counter[str] = Counter()
     for group in _groups(texts, 100_000_000):
         pieces: dict[str, Counter[str]] = {"": Counter(), " ": Counter()}  # by what came before them
@@ -235,10 +235,13 @@ def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
     return pieces
 
 
-def _train_tokenizer(read: Callable[[], Iterator[str]], vocab_size: int, max_chars: int) -> common.Tokenizer:
+def _train_tokenizer(
+    read: Callable[[], Iterator[str]], vocab_size: int, max_chars: int, pattern: str = common.SPLIT_PATTERN
+) -> common.Tokenizer:
     log(f"learning {vocab_size:,} tokens")
-    words = _count_words(common.progress(_training_text(read, max_chars), desc="counting", unit=" texts", leave=False))
-    tokenizer = common.Tokenizer(_learn_merges(words, vocab_size - len(common.Special._fields)))
+    texts = common.progress(_training_text(read, max_chars), desc="counting", unit=" texts", leave=False)
+    pieces = _learn_merges(_count_words(texts, pattern), vocab_size - len(common.Special._fields))
+    tokenizer = common.Tokenizer(pieces, pattern)
     if tokenizer.vocab_size < vocab_size:
         log(f"the text is too small for {vocab_size:,} tokens, so the vocabulary has {tokenizer.vocab_size:,}")
     return tokenizer
@@ -327,7 +330,7 @@ def _earlier_work(args: argparse.Namespace, recipe: dict[str, Any]) -> dict[str,
         raise UserError(f"{found[0]} was not written by this version of tok.py; choose another --out")
     if not manifest["train"]:  # so a mistake in the data, once mended, is not refused as another recipe
         return {}
-    common.check_same_recipe(args.out, manifest["recipe"], recipe)
+    common.check_same_recipe(args.out, {"--portable": False} | manifest["recipe"], recipe)
     common.note_changed_code(args.out, manifest["code"])
     path = args.out / "tokenizer.tiktoken"
     if not path.exists() or common.load_tokenizer(path).fingerprint != manifest["tokenizer"]:
@@ -345,6 +348,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--tokenizer", Path, None, "a .tiktoken file to use instead of training one")
     parser.flag("--max-chars", common.at_least(1), 2_000_000_000, "the most text to learn merges from")
     parser.flag("--text-column", str.lower, "text", "the field that holds the text in JSON, CSV and Parquet")
+    parser.add_argument("--portable", action="store_true", help="split numbers into single digits, as llama.cpp needs")
     parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
     return parser.parse_args(argv)
 
@@ -353,6 +357,9 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     given = common.load_tokenizer(args.tokenizer) if args.tokenizer else None
+    pattern = common.PORTABLE_PATTERN if args.portable else common.SPLIT_PATTERN
+    if given and args.portable and given.pattern != pattern:
+        raise UserError(f"{args.tokenizer} is not portable; leave out --tokenizer to learn one that is")
     if not args.val_data and all(common.parse_source(source).name == "climbmix" for source in args.data):
         args.val_data = ["climbmix:validation"]
     train, val = [_locate(source) for source in args.data], [_locate(source) for source in args.val_data]
@@ -369,7 +376,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     recipe = {"--data": describe(train), "--val-data": describe(val), "--text-column": args.text_column}
     recipe |= {"--tokenizer": given and given.fingerprint, "--vocab-size": args.vocab_size}
-    recipe |= {"--max-chars": args.max_chars}
+    recipe |= {"--max-chars": args.max_chars, "--portable": args.portable}
 
     # This needs no lock and no write access, so that all the hosts of a run can pass through at once.
     manifest = _earlier_work(args, recipe)
@@ -380,7 +387,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with common.lock_folder(args.out):
         if not manifest:
             started = time.monotonic()
-            tokenizer = given or _train_tokenizer(splits["train"], args.vocab_size, args.max_chars)
+            tokenizer = given or _train_tokenizer(splits["train"], args.vocab_size, args.max_chars, pattern)
             manifest = _start_folder(args.out, tokenizer, recipe) | {"seconds": time.monotonic() - started}
         _encode_splits(args.out, manifest, splits)
 

@@ -1,9 +1,11 @@
 """The train step on one device and on eight, and the loops that the stages run it in."""
 
+import contextlib
 import functools
 import json
 import math
 import re
+import sys
 import time
 import types
 
@@ -222,7 +224,7 @@ def watch(stage, flags, tamper=lambda step, state, loss: (state, loss)):
     """Run a stage, and return what it gave its train step. Its clock says that compiling took days."""
     seen = types.SimpleNamespace(layouts=[], batches=[], copies=[], schedules=[], moments=[])
 
-    def compile_train_step(config, devices, rates, layout):
+    def compile_train_step(config, devices, rates, layout, metrics):
         seen.layouts.append(layout)
 
         def step(state, batch, schedule):
@@ -230,7 +232,9 @@ def watch(stage, flags, tamper=lambda step, state, loss: (state, loss)):
             seen.copies.append([np.array(array) for array in batch])
             seen.schedules.append(schedule)
             seen.moments.append(by_name(state.moments))
-            return tamper(len(seen.batches), *compile_once(config, devices, rates, layout)(state, batch, schedule))
+            state, measured = compile_once(config, devices, rates, layout, metrics=metrics)(state, batch, schedule)
+            state, loss = tamper(len(seen.batches), state, measured["loss"])
+            return state, measured | {"loss": loss}
 
         return step
 
@@ -332,3 +336,35 @@ def test_midtraining_takes_the_moments_but_starts_its_own_schedule(base, tmp_pat
     np.testing.assert_allclose(seen.schedules, expected)
     assert_close(seen.moments[0], common.load_checkpoint(base, moments=True).moments, 0)
     assert all(moment.any() for name, moment in seen.moments[0].items() if "backout" not in name)
+
+
+def test_metrics_hold_the_rate_the_gradient_and_what_was_spent(rising, tmp_path):
+    seen = watch(pretrain, [*pretrain_flags(rising, tmp_path, 3), "--seed", 7])
+    lines, summary = support.read_metrics(tmp_path), common.read_json(tmp_path / "summary.json")
+    config, (rows, length, _) = common.load_checkpoint(tmp_path).config, seen.layouts[0]
+    assert [line["lr_multiplier"] for line in lines] == pytest.approx([step.multiplier for step in seen.schedules])
+    assert [line["tokens"] for line in lines] == [step * rows * length for step in (1, 2, 3)]
+    assert lines[-1]["flops"] == 3 * rows * length * common.flops_per_token(config)
+    assert (summary["seed"], summary["flags"]["num_iterations"], summary["source"]) == (7, 3, common.code_fingerprint())
+    devices = support.cpu_devices()
+    with jax.set_mesh(devices.mesh):
+        batch = common.Batch(*common.split_rows(devices, *seen.copies[0]))
+        gradients = jax.jit(functools.partial(common.loss_and_gradients, config, devices, rows))
+        _, found = gradients(common.init_params(config, 7, devices), batch)
+    norm = np.linalg.norm(np.concatenate([np.ravel(gradient) for gradient in jax.device_get(jax.tree.leaves(found))]))
+    assert lines[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def test_a_tracker_that_fails_never_stops_training(rising, tmp_path, monkeypatch, capsys):
+    steps = []
+
+    @contextlib.contextmanager
+    def failing(args, run):
+        yield lambda step, numbers: steps.append(step) or 1 / (2 - step)
+
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setattr(common, "_tensorboard", failing)
+    watch(pretrain, [*pretrain_flags(rising, tmp_path, 3), "--wandb", "trial", "--tensorboard"])
+    notices = capsys.readouterr().err
+    assert "pip install wandb" in notices and "--tensorboard failed (division by zero)" in notices
+    assert steps == [1, 2] and len(support.read_metrics(tmp_path)) == 3

@@ -12,7 +12,7 @@ def main() -> None:
     if args and args[0] in _STAGES:
         os.environ.pop("PYTHONSAFEPATH", None)  # a script finds `common` in its own folder
         os.execv(sys.executable, [sys.executable, str(here / f"{args[0]}.py"), *args[1:]])
-    if args[:1] in (["test"], ["test-tpu"], ["test-gpu"], ["setup"]):
+    if args[:1] in (["test"], ["test-tpu"], ["test-gpu"], ["test-interop"], ["setup"]):
         sys.exit(f"error: {args[0]} is for a checkout, where it is ./run.sh {args[0]}")
     if args[:1] in (["-h"], ["--help"], ["help"]):
         print(
