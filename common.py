@@ -40,17 +40,19 @@ import re
 import shutil
 import signal
 import statistics
+import string
 import sys
 import threading
 import time
 import traceback
+import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from decimal import Decimal
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import urlsplit
@@ -64,6 +66,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import requests
 import tiktoken
+import urllib3
 from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -1583,7 +1586,8 @@ def sample_replies(model: Model, conversations: Sequence[Conversation], count: i
 # 9. Tokenizer
 # ======================================================================================================================
 
-Message = dict[str, Any]  # {"role": ..., "content": a string, or a list of {"type": ..., "text": ...}}
+# {"role": ..., "content": a string, or a list of parts}. A part has a type and a text, and may have "train": False.
+Message = dict[str, Any]
 _NANOCHAT_PATTERN = (  # what a tokenizer file means if it names no pattern
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
@@ -1616,6 +1620,14 @@ class Example(NamedTuple):
     tokens: np.ndarray
     trained: np.ndarray | bool = True  # which tokens are targets
     weight: float = 1.0  # of each target's loss; in RL, the advantage
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _is_trained(content: Any) -> bool:
+    return not content or any(part.get("train", True) for part in _parts(content))
 
 
 class Tokenizer:
@@ -1675,14 +1687,14 @@ class Tokenizer:
                 preamble = ""
             else:
                 spans.append(([special.assistant_start], False))
-                for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                for part in _parts(content):
                     tokens = self.encode(part["text"])
                     if part["type"] == "python":
                         tokens = [special.python_start, *tokens, special.python_end]
                     elif part["type"] == "python_output":
                         tokens = [special.output_start, *tokens, special.output_end]
-                    spans.append((tokens, part["type"] != "python_output"))
-                spans.append(([special.assistant_end], True))
+                    spans.append((tokens, part["type"] != "python_output" and part.get("train", True)))
+                spans.append(([special.assistant_end], _is_trained(content)))
         joined = np.fromiter(itertools.chain.from_iterable(tokens for tokens, _ in spans), np.int32)
         return Example(joined, np.repeat([trained for _, trained in spans], [len(tokens) for tokens, _ in spans]))
 
@@ -1750,8 +1762,9 @@ def calculate(expression: str) -> str | None:
         return None
     # Commas group digits, except inside quotes.
     expression = re.sub(r"""('[^']*'|"[^"]*")|,""", lambda match: match[1] or "", expression)
+    warnings.filterwarnings("ignore", module="<calculator>")  # Python remarks on such text as 1if
     try:
-        result = evaluate(ast.parse(expression.strip(), mode="eval").body)
+        result = evaluate(ast.parse(expression.strip(), "<calculator>", "eval").body)
         return str(result + 0).removesuffix(".0") if math.isfinite(result) else None  # adding 0 turns -0.0 into 0.0
     except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError, MemoryError):
         return None
@@ -1837,49 +1850,101 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
     groups = (distinct[first : first + 256] for first in range(0, len(distinct), 256))
     done = parallel_map(lambda group: [tokenizer.render(conversation.messages) for conversation in group], groups)
     rendered = dict(zip(map(id, distinct), itertools.chain.from_iterable(done), strict=True))
-    kept, cut = [], 0
+    kept, cut, targets, lost = [], 0, 0, 0
     for conversation in conversations:
         tokens, trained, _ = rendered[id(conversation)]
         example = Example(tokens[: context + 1], np.asarray(trained)[: context + 1])
+        targets += int(np.sum(trained))
+        lost += int(np.asarray(trained)[context + 1 :].sum())
         if np.any(example.trained):
             kept.append(example)
             cut += len(tokens) > context + 1
-    dropped = len(conversations) - len(kept)
-    log(f"{name}: {len(kept):,} conversations; at a context of {context}, {cut:,} cut and {dropped:,} dropped")
+    log(
+        f"{name}: {len(kept):,} conversations; at a context of {context}, {cut:,} cut and "
+        f"{len(conversations) - len(kept):,} dropped, which loses {lost / max(1, targets):.1%} of the target tokens"
+    )
     if not kept:
         raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
     return kept
 
 
+def default_eval_tokens(context: int) -> int:
+    """It does not follow the batch, so that the same weights always get the same score. 21M at a context of 2,048."""
+    return 5 * min(context, 2048) ** 2
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    """A tokens folder's tokens.json, or the progress.json of an unfinished one."""
+
+    def is_shard(name: str, shard: Any) -> bool:
+        match shard:
+            case {"name": found, "tokens": int(), "documents": int(), "bytes": int(), "crc32": int()}:
+                return found == name
+        return False
+
+    match manifest := read_json(path):
+        case {"format": int(version)} if version != TOKENS_FORMAT:
+            raise UserError(f"{path} has token format {version}; this jaxchat reads {TOKENS_FORMAT}")
+        case {"dtype": "<u2" | "<u4", "train": list(), "val": list(), "recipe": dict(), "seconds": float() | int()}:
+            named = ((f"{split}_{at:05d}", x) for split in ("train", "val") for at, x in enumerate(manifest[split]))
+            if manifest.keys() >= {"format", "code", "tokenizer"} and all(itertools.starmap(is_shard, named)):
+                return manifest
+    raise UserError(f"{path} is damaged, or was not written by tok.py; choose another folder, or tok.py --overwrite")
+
+
+_READ_AT_ONCE = 8  # the shards of a split that are checked on opening: about 1 GB. Later ones wait for their first use.
+
+
+def _damaged_file(folder: Path, shard: dict[str, Any], dtype: str, *, read: bool = False) -> Path | None:
+    """Whichever of a shard's two files is not as tok.py wrote it. Past the first shards, only `read` looks inside."""
+    paths = [folder / (shard["name"] + suffix) for suffix in (".tokens", ".lengths")]
+    for path, size in zip(paths, (shard["tokens"] * np.dtype(dtype).itemsize, shard["documents"] * 4), strict=True):
+        if not path.exists() or path.stat().st_size != size:
+            return path
+    if read or int(shard["name"][-5:]) < _READ_AT_ONCE:
+        tokens, lengths = np.memmap(paths[0], dtype, "r"), np.fromfile(paths[1], "<u4").astype(np.int64)
+        if zlib.crc32(tokens.data) != shard["crc32"]:
+            return paths[0]
+        if lengths.sum() != len(tokens) or not lengths.all() or (tokens[lengths.cumsum()[:-1]] != tokens[0]).any():
+            return paths[1]  # which has no checksum, but every document must start with BOS
+    return None
+
+
 def shard_is_whole(folder: Path, shard: dict[str, Any], dtype: str) -> bool:
-    """Whether the two files of a manifest's entry are there, at their full size."""
-    sizes = {".tokens": shard["tokens"] * np.dtype(dtype).itemsize, ".lengths": shard["documents"] * 4}
-    paths = {folder / (shard["name"] + suffix): size for suffix, size in sizes.items()}
-    return all(path.exists() and path.stat().st_size == size for path, size in paths.items())
+    """Whether the two files of a manifest's entry are there, and sound."""
+    return not _damaged_file(folder, shard, dtype)
 
 
 class Corpus:
     """One split of a tokens folder: documents that each start with BOS, laid end to end in memory-mapped files."""
 
     def __init__(self, folder: Path | str, split: str) -> None:
-        folder = Path(folder)
+        self._folder = folder = Path(folder)
         if not (folder / "tokens.json").is_file():
             raise UserError(f"{folder} is not a finished tokens folder; tok.py --data TEXT --out DIR makes one")
-        manifest = read_json(folder / "tokens.json")
-        if manifest.get("format") != TOKENS_FORMAT:
-            raise UserError(f"{folder} has token format {manifest.get('format')}; this jaxchat reads {TOKENS_FORMAT}")
+        manifest = read_manifest(folder / "tokens.json")
         self.tokenizer = load_tokenizer(folder / "tokenizer.tiktoken")
         if self.tokenizer.fingerprint != manifest["tokenizer"]:
             raise UserError(f"{folder}/tokenizer.tiktoken is not the tokenizer that made these token files")
         self.fingerprint = _digest(json.dumps([manifest["tokenizer"], manifest[split]]).encode())
-        self._shards: list[np.ndarray] = []
-        self._length_files = [folder / f"{shard['name']}.lengths" for shard in manifest[split]]
-        for shard in manifest[split]:
-            if not shard_is_whole(folder, shard, manifest["dtype"]):
-                raise UserError(f"a file of {folder / shard['name']} is missing or cut; run tok.py again to repair it")
-            self._shards.append(np.asarray(np.memmap(folder / f"{shard['name']}.tokens", manifest["dtype"], "r")))
-        self._starts = [0, *itertools.accumulate(map(len, self._shards))]
+        self._shards, self._dtype = manifest[split], manifest["dtype"]
+        self._mapped: dict[int, np.ndarray] = {}
+        list(parallel_map(self._check, self._shards))
+        self._starts = [0, *itertools.accumulate(shard["tokens"] for shard in self._shards)]
         self.size = self._starts[-1]
+
+    def _check(self, shard: dict[str, Any], read: bool = False) -> None:
+        if path := _damaged_file(self._folder, shard, self._dtype, read=read):
+            problem = "is damaged, missing or cut; copy it again, or remove it and run tok.py again to remake it"
+            raise UserError(f"{path} {problem}")
+
+    def _tokens(self, index: int) -> np.ndarray:
+        if index not in self._mapped:
+            shard = self._shards[index]
+            if index >= _READ_AT_ONCE:
+                self._check(shard, read=True)
+            self._mapped[index] = np.asarray(np.memmap(self._folder / f"{shard['name']}.tokens", self._dtype, "r"))
+        return self._mapped[index]
 
     def window(self, index: int, length: int) -> Row:
         """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
@@ -1887,14 +1952,14 @@ class Corpus:
         at, end = index * length, min((index + 1) * length, self.size)
         while at < end:
             shard = bisect.bisect_right(self._starts, at) - 1
-            row.append(Example(self._shards[shard][at - self._starts[shard] : end - self._starts[shard]]))
+            row.append(Example(self._tokens(shard)[at - self._starts[shard] : end - self._starts[shard]]))
             at += len(row[-1].tokens)
         return row
 
     def __iter__(self) -> Iterator[Example]:
-        for tokens, path in zip(self._shards, self._length_files, strict=True):
-            end = 0
-            for length in np.fromfile(path, "<u4").tolist():
+        for index, shard in enumerate(self._shards):
+            tokens, end = self._tokens(index), 0
+            for length in np.fromfile(self._folder / f"{shard['name']}.lengths", "<u4").tolist():
                 yield Example(tokens[end : (end := end + length)])
 
     def first_rows(self, tokens: int, length: int, packing: str, refill: int | None = None) -> list[Row]:
@@ -2098,7 +2163,7 @@ def save_checkpoint(folder: Path | str, checkpoint: Checkpoint) -> None:
             "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
         }
         with write_atomically(folder / _MARKER) as file:
-            file.write(msgpack.packb(record))
+            file.write(msgpack.packb(record | {"checksum": _digest(msgpack.packb(record))}))
     except UserError:
         _remove_checkpoint(folder)  # give a full disk its space back
         raise
@@ -2138,8 +2203,37 @@ def _checkpoint_folders(folder: Path) -> list[Path]:
     return [path for path in (folder, *_step_folders(folder)) if (path / _MARKER).exists()]
 
 
+def _unmarked_folders(folder: Path) -> list[Path]:
+    """Whole weights with no marker: a save or a copy was cut short."""
+    return [path for path in _step_folders(folder) if (path / "weights.npz").exists() and not (path / _MARKER).exists()]
+
+
+def _read_marker(path: Path) -> dict[str, Any]:
+    record = dict(msgpack.unpackb(path.read_bytes()))
+    if "checksum" in record:
+        is_sound = record.pop("checksum") == _digest(msgpack.packb(record))
+    else:  # an early one has none, but damage to the checksum's own name must not pass for that
+        is_sound = record.keys() <= {"format", "config", "base", "run", "model", "tokenizer", "files"}
+    if not is_sound:
+        raise ValueError(f"{_MARKER} fails its checksum")
+    return record
+
+
+def _read_arrays(path: Path, fingerprint: str) -> dict[str, np.ndarray]:
+    """Each array is read to its end before NumPy parses it, as only then is its CRC checked."""
+    try:
+        if _npz_fingerprint(path) != fingerprint:
+            raise ValueError("it is not the file that was saved here")
+        with zipfile.ZipFile(path) as archive:
+            return {name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile raises many kinds for a damaged header
+        raise ValueError(f"{path.name}: {error}") from None
+
+
 def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
-    record = msgpack.unpackb((folder / _MARKER).read_bytes())
+    record = _read_marker(folder / _MARKER)
     if record["format"] > _CHECKPOINT_FORMAT:
         raise UserError(f"{folder} has checkpoint format {record['format']}, which needs a newer jaxchat")
     # A field that the checkpoint lacks takes its default. One that this code lacks is left to `_check_model`.
@@ -2151,21 +2245,15 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
         raise ValueError(error) from None
     if tokenizer.fingerprint != record["tokenizer"]:
         raise ValueError("tokenizer.tiktoken is not the tokenizer that these weights were trained with")
-
-    def read(name: str) -> dict[str, np.ndarray]:
-        if _npz_fingerprint(folder / name) != record["files"][name]:
-            raise ValueError(f"{name} is not the file that was saved here")
-        with np.load(folder / name) as archive:
-            return dict(archive)
-
-    weights = read("weights.npz")
+    weights = _read_arrays(folder / "weights.npz", record["files"]["weights.npz"])
     try:
         check_weights(config, weights)
     except ValueError as error:
         trainer = f" ({os.fsdecode(record['model']['path'])})" if record.get("model") else ""
         raise UserError(f"{folder} was trained by other model code{trainer} than {__file__}: {error}") from None
     base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
-    kept = read("moments.npz") if moments and "moments.npz" in record["files"] else {}
+    wanted = moments and record["files"].get("moments.npz")
+    kept = _read_arrays(folder / "moments.npz", wanted) if wanted else {}
     fingerprint = _digest((record["files"]["weights.npz"] + record["tokenizer"]).encode())
     run = record["run"] | {"loaded": (str(folder), record.get("model"))}  # for `_check_model`
     return Checkpoint(config, tokenizer, base, weights, kept, run, fingerprint)
@@ -2174,20 +2262,20 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
 def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
     """The checkpoint in `folder`, or the newest sound one of the run in `folder`."""
     candidates = _checkpoint_folders(folder := Path(folder))
+    for unmarked in _unmarked_folders(folder):
+        log(f"{unmarked} lacks {_MARKER}, as when a save or a copy is cut short, so it is not used")
     for candidate in candidates:
         try:
             checkpoint = _read_checkpoint(candidate, moments)
-        except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
+            step, steps = checkpoint.run["step"], checkpoint.run["steps"]
+            if step < steps:
+                log(f"{candidate} is from an unfinished run: step {step} of {steps}")
+            return checkpoint
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
             problem = f"{candidate} is damaged: " + (f"it lacks {error}" if isinstance(error, KeyError) else str(error))
             if candidate == candidates[-1]:
                 raise UserError(f"{problem}. There is no earlier checkpoint.") from None
             log(f"{problem}. Trying the one before it.")
-        else:
-            if checkpoint.run["step"] < checkpoint.run["steps"]:
-                log(
-                    f"{candidate} is from an unfinished run: step {checkpoint.run['step']} of {checkpoint.run['steps']}"
-                )
-            return checkpoint
     problem = "holds no checkpoint" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
 
@@ -2232,6 +2320,7 @@ _NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_s
 _NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
 _NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without", "portable", "era", "wandb", "tensorboard"}
+_NOT_RECIPE |= {"preview", "_val_fingerprint"}
 
 
 _Mirror = Callable[[int, dict[str, float]], None]  # takes a step and its numbers
@@ -2261,7 +2350,7 @@ def _tensorboard(args: argparse.Namespace, run: dict[str, Any]) -> Iterator[_Mir
 
 
 def _flags(args: argparse.Namespace) -> dict[str, Any]:
-    return json.loads(json.dumps(vars(args), default=str))
+    return json.loads(json.dumps({key: value for key, value in vars(args).items() if key[0] != "_"}, default=str))
 
 
 class _Trackers:
@@ -2382,6 +2471,13 @@ class _Meter:
         self.line = {}
 
 
+def _remove_older(folder: Path, step: int, keep: int) -> None:
+    """Of the folders up to `step`, keep only the newest that are checkpoints."""
+    reached = [saved for saved in _step_folders(folder) if int(saved.name[5:]) <= step]
+    for saved in set(reached) - set([saved for saved in reached if (saved / _MARKER).exists()][:keep]):
+        _remove_checkpoint(saved)
+
+
 class _Saver(ThreadPoolExecutor):
     """Writes a run's checkpoints from another thread, one at a time, and keeps the newest."""
 
@@ -2400,9 +2496,10 @@ class _Saver(ThreadPoolExecutor):
             self._saving.result()
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        save_checkpoint(self._folder / f"step_{checkpoint.run['step']:06d}", checkpoint)
-        for folder in _step_folders(self._folder)[_KEPT_CHECKPOINTS:]:
-            _remove_checkpoint(folder)
+        step = checkpoint.run["step"]
+        _remove_checkpoint(path := self._folder / f"step_{step:06d}")  # one that `_rewind_folder` kept
+        save_checkpoint(path, checkpoint)
+        _remove_older(self._folder, step, keep=_KEPT_CHECKPOINTS)
 
 
 @contextlib.contextmanager
@@ -2427,22 +2524,29 @@ def _check_out_folder(folder: Path, parent: Path | None, overwrite: bool) -> Non
     if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
         raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
     if is_first_host() and not overwrite and not _checkpoint_folders(folder):
-        # A run of ours that died before its first save has a lock file and no summary.
+        # A run of ours that died before or in its first save has a lock file, no summary and at most one step.
         found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
-        if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
-            raise UserError(f"{found[0]} is not from a run that can resume; choose another --out, or --overwrite")
+        unmarked = _unmarked_folders(folder)
+        if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists() or len(unmarked) > 1):
+            cure = f"it lacks {_MARKER}: copy that again, " * bool(unmarked) + "choose another --out, or --overwrite"
+            raise UserError(f"{found[0]} is not from a run that can resume; {cure}")
 
 
-def _rewind_folder(folder: Path, step: int, needed: int) -> None:
-    """Check that `needed` bytes are free, and remove whatever lies past the step that a run starts from."""
+def _rewind_folder(folder: Path, step: int, needed: int, overwrite: bool) -> None:
+    """Check that `needed` bytes are free, and clear away what lies past the step that a run starts from."""
     held = sum(file.stat().st_size for saved in _step_folders(folder) for file in saved.iterdir())
     if (free := shutil.disk_usage(folder).free + held) < needed:
         sizes = f"{needed / 1e9:.2f} GB, but only {free / 1e9:.2f} GB are free"
         raise UserError(f"the checkpoints in {folder} need {sizes}; make room, or choose another --out")
     (folder / "summary.json").unlink(missing_ok=True)
     for saved in _step_folders(folder):
-        if not 0 < int(saved.name[5:]) <= step or not (saved / _MARKER).exists():
+        if overwrite or not (saved / "weights.npz").exists():
             _remove_checkpoint(saved)
+        elif int(saved.name[5:]) > step:  # its weights may be whole, and nothing replaces them yet
+            fault = "is damaged" if (saved / _MARKER).exists() else f"lacks {_MARKER}"
+            log(f"{saved} {fault}, so training starts from step {step}. It is kept until a save replaces it.")
+            if (folder / "metrics.jsonl").exists() and not (saved / "metrics.jsonl").exists():
+                shutil.copyfile(folder / "metrics.jsonl", saved / "metrics.jsonl")
 
 
 def _architecture(config: Config) -> dict[str, Any]:
@@ -2471,6 +2575,7 @@ class Run:
         self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint}
         ignored = _NOT_RECIPE | {field.name for field in fields(Config) if config and field.default is not MISSING}
         self._recipe |= {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in ignored}
+        self._recipe["--val-data"] = getattr(args, "_val_fingerprint", None)  # from `open_inputs`
         self._architecture = _architecture(config) if config else {}
         self._cleanup = contextlib.ExitStack()
         self._signals: list[int] = []
@@ -2499,6 +2604,13 @@ class Run:
         self._rules[name] = self._resumed.run.get("rules", {}).get(name, formerly) if self._resumed else now
         return self._rules[name]
 
+    def length(self, steps: int) -> int:
+        """`steps`, unless the run began under c3264af, which read some data otherwise. It then keeps its length."""
+        if self.rule("reader", 2, formerly=1) == 1 and self._resumed:
+            log("note: this run began with an earlier reader of conversations, so its remaining batches may differ")
+            return self._resumed.run["steps"]
+        return steps
+
     def start(
         self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
     ) -> State:
@@ -2525,7 +2637,7 @@ class Run:
         self._resumed = self._parent = None
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
-            _rewind_folder(self._folder, self.step, checkpoint_space(config))
+            _rewind_folder(self._folder, self.step, checkpoint_space(config), self._args.overwrite)
             self._meter.open(self._folder / "metrics.jsonl", _Trackers(self._args, resumed))
             self._cleanup.callback(self._meter.close)
         self._saver = self._cleanup.enter_context(_Saver(self._folder, config))
@@ -2606,8 +2718,7 @@ class Run:
                 summary |= {"flags": _flags(self._args), "seed": self._args.seed, "source": code_fingerprint()}
                 summary |= {"jax": jax.__version__, "last": self._meter.line}
                 self._meter.write_line()
-                for folder in _step_folders(self._folder)[1:]:
-                    _remove_checkpoint(folder)
+                _remove_older(self._folder, self._steps, keep=1)
                 write_json(self._folder / "summary.json", summary)
                 log(f"{self._stage}: finished; the model is in {self._folder}")
 
@@ -2650,6 +2761,15 @@ def _notice_once(message: str) -> None:
     log(message)
 
 
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    """The files under a folder, in order. Links are followed, but never to what has been met before."""
+    seen.add(os.path.realpath(folder))
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield from _walk(path, seen) if path.is_dir() else [path]
+
+
 def list_files(source: Source, known: Iterable[str]) -> list[Path]:
     """The file that `source` names, or the readable files under that folder. `known` is for the error message."""
     path = Path(source.name).expanduser()
@@ -2657,11 +2777,7 @@ def list_files(source: Source, known: Iterable[str]) -> list[Path]:
         raise UserError(f"{source.name!r} is not a file, a folder or one of these names: {', '.join(known)}")
     if source.split:
         raise UserError(f"{path} has no split called {source.split}: only named data sets have splits")
-    found = [path]
-    if path.is_dir():
-        walk = os.walk(path, followlinks=True)
-        found = sorted(Path(folder, name) for folder, _, names in walk for name in names)
-        found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    found = list(_walk(path, set())) if path.is_dir() else [path]
     files = [file for file in found if _format(file) in _FORMATS]
     if not files:
         raise UserError(f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also gzipped")
@@ -2680,28 +2796,50 @@ def fingerprint_files(files: Iterable[Path]) -> str:
     return _digest(b"".join(parallel_map(digest, files)))
 
 
-def read_records(path: Path, text_key: str = "text") -> Iterator[tuple[str, Any]]:
-    """Each record of a file, with its place for error messages. Keys come in lower case; plain text gets `text_key`."""
-    kind = _format(path)
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Any]:
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            if kind == ".parquet":
-                rows = (row for rows in pq.ParquetFile(file).iter_batches(1024) for row in rows.to_pylist())
-                records: Iterable[tuple[int, Any]] = enumerate(rows, 1)
-            elif kind in (".txt", ".md"):
-                records = ((line, {text_key: text}) for line, text in _text_pieces(_as_text_file(file), path))
-            elif kind in (".csv", ".tsv"):
-                records = _csv_records(_lines(_as_text_file(file), path), path)
-            elif kind == ".json":
-                records = _json_records(_as_text_file(file), path)
-            else:
-                lines = enumerate(_lines(_as_text_file(file), path), 1)
-                records = ((number, _jsonl_record(line, path, number)) for number, line in lines if line.strip())
-            for number, record in records:
-                where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
-                yield where, _tidy(record, where)
-    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+            yield file
+    except (OSError, EOFError, zlib.error, ValueError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from None
+
+
+def read_records(
+    path: Path, text_key: str = "text", *, columns: Collection[str] | None = None, rows: np.ndarray | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Each record of a file, with its place for error messages. Keys come in lower case; plain text gets `text_key`.
+
+    Of a Parquet file, only `rows` are read, and only `columns`: the others hold `...`.
+    """
+    kind = _format(path)
+    with _reading(path) as file:
+        if kind == ".parquet":
+            records: Iterable[tuple[int, Any]] = _parquet_records(file, columns, rows)
+        elif kind in (".txt", ".md"):
+            records = ((line, {text_key: text}) for line, text in _text_pieces(_as_text_file(file), path))
+        elif kind in (".csv", ".tsv"):
+            records = _csv_records(_as_text_file(file), path)
+        elif kind == ".json":
+            records = _json_records(_as_text_file(file), path)
+        else:
+            lines = enumerate(_lines(_as_text_file(file), path), 1)
+            records = ((number, _jsonl_record(line, path, number)) for number, line in lines if line.strip())
+        for number, record in records:
+            where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
+            yield where, _tidy(record, where)
+
+
+def _parquet_records(file: Any, columns: Collection[str] | None, rows: np.ndarray | None) -> Iterator[tuple[int, Any]]:
+    table = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+    names, end = table.schema_arrow.names, 0
+    used = [name for name in names if columns is None or name.strip().lower() in columns]
+    for batch in table.iter_batches(1024, columns=used):
+        numbers = np.arange(end, end := end + len(batch))
+        if rows is not None:
+            batch, numbers = batch.filter(wanted := np.isin(numbers, rows)), numbers[wanted]
+        for number, row in zip(numbers.tolist(), batch.to_pylist(), strict=True):
+            yield number + 1, dict.fromkeys(names, ...) | row
 
 
 def _as_text_file(file: Any) -> IO[str]:
@@ -2731,25 +2869,41 @@ def _text_pieces(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
         line += piece.count("\n")
 
 
-def _csv_records(lines: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
-    skipped, header = next(((index, line) for index, line in enumerate(lines) if line.strip(",;\t \n")), (0, ""))
+def _csv_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    filled = ((index, line) for index, line in enumerate(_lines(text, path)) if line.strip(",;\t \n"))
+    skipped, header = next(filled, (0, ""))
     delimiter = max("\t,;" if _format(path) == ".tsv" else ",;\t", key=header.count)
+    if named := re.fullmatch(r"sep=(.)\s*", header, re.IGNORECASE):  # Excel's way to name the delimiter
+        delimiter, (skipped, header) = named[1], next(filled, (skipped, ""))
     csv.field_size_limit(_MAX_RECORD)
-    spaced = f"{delimiter} " in header
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = skipped + 1
+
+    def read(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
+        text.seek(0)
+        lines, spaced = itertools.islice(_lines(text, path), skipped, None), f"{delimiter} " in header
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
+
+    quoting: Any = csv.QUOTE_MINIMAL
+    if delimiter == "\t":  # many programs write tabs with no quoting at all
+        try:
+            sum(1 for _ in read())
+        except csv.Error:
+            _notice_once(f"{path}: its quotation marks do not enclose whole fields, so they are read as text")
+            quoting = csv.QUOTE_NONE
+    reader, line = read(quoting), skipped + 1
     try:
-        names = next(reader, [])
-        if len(set(named := [name.strip().lower() for name in names if name.strip()])) < len(named):
+        headings: list[str] = next(reader, [])
+        names = [name if name.strip() else f"column {at}" for at, name in enumerate(headings, 1)]
+        if len({name.strip().lower() for name in names}) < len(names):
             raise csv.Error("two columns have the same name")
         line = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings")
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise csv.Error("a quotation mark seems to join several rows into one")
-                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+                    title = f" (line {skipped + 1} is taken for the header: remove it if it is a title above that)"
+                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings" + title * (len(names) == 1))
+                if delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(cells) == 1) for cell in cells):
+                    raise csv.Error("a quotation mark seems to join several rows into one (JSONL leaves no doubt)")
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in headings}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
@@ -2779,19 +2933,19 @@ def _jsonl_record(line: str, path: Path, number: int) -> Any:
 
 def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
     """The elements of an array, or else one value after another."""
-    text = _check_text(file.read(_MAX_JSON + 1), path, 1).rstrip()
-    if len(text) > _MAX_JSON:
+    if len(text := file.read(_MAX_JSON + 1)) > _MAX_JSON:
         raise UserError(f"{path} is longer than the limit of {_MAX_JSON:,} characters for .json; use JSONL")
-    gap = re.compile(r"[\s,]*")
-    at, line, counted, end = len(text) - len(text.lstrip()), 1, 0, len(text)
-    if text.startswith("[", at):
-        whole, past = _parse_json(text, at, path, 1 + text.count("\n", 0, at))
-        is_one_conversation = whole and isinstance(whole[0], dict) and "role" in map(str.lower, whole[0])
-        if past == end and not is_one_conversation:
-            at, end = at + 1, end - 1
+    text, gap = _check_text(text, path, 1).rstrip(), re.compile(r"[\s,]*")
+    at, line, counted, end = 0, 1, 0, len(text)
+    if (array := re.match(r"\s*\[\s*(?=(\{)?)", text)) and text.endswith("]"):
+        first = _parse_json(text, array.end(), path, 1 + array[0].count("\n"))[0] if array[1] else {}
+        if not any(set(map(str.lower, first)) >= keys for keys in ({"role"}, {"from", "value"})):  # or it holds turns
+            at, end = array.end(), end - 1
     while (at := gap.match(text, at).end()) < end:  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         record, at = _parse_json(text, at, path, line)
+        if at > end:
+            raise UserError(f"{path}, line {line}: not valid JSON (the array is never closed)")
         yield line, record
 
 
@@ -2900,7 +3054,7 @@ def _download_file(url: str, path: Path, check: Callable[[Path], object], bar: t
                 if 400 <= status < 500 and status not in (408, 416, 429):
                     hint = "; set HF_TOKEN if it needs a login" if status in (401, 403) else ""
                     raise UserError(f"cannot download {path.name}: HTTP {status} from {url}{hint}")
-                wait = max(wait, _retry_after(response.headers.get("Retry-After", "0")))
+                wait = max(wait, _asked_wait(response.headers))
                 if status != 416:  # which means that all of it is here already
                     response.raise_for_status()
                     with partial.open("ab" if status == 206 else "wb") as file:
@@ -2925,14 +3079,13 @@ def _download_file(url: str, path: Path, check: Callable[[Path], object], bar: t
     raise UserError(f"cannot download {path.name} from {url}: {problem[:300]}. Run the command again to resume.")
 
 
-def _retry_after(header: str) -> float:
-    """The header holds seconds or a date."""
-    try:
-        return min(
-            900.0, float(header) if header.isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0.0
+def _asked_wait(headers: Any) -> float:
+    """The seconds that Retry-After asks for, or the Hub's RateLimit once no request is left."""
+    if spent := re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return min(900, int(spent[1]))
+    with contextlib.suppress(urllib3.exceptions.InvalidHeader):
+        return min(900, urllib3.Retry().parse_retry_after(headers.get("Retry-After", "0")))
+    return 0
 
 
 def check_parquet(path: Path) -> None:
@@ -2968,15 +3121,19 @@ def is_correct(reply: str, answer: str) -> bool:
     return reply.casefold().rstrip(". \n").split() == answer.casefold().rstrip(". \n").split()
 
 
+def _with_calls(reply: str, is_call: Callable[[str, str], bool] = lambda *_: True) -> list[dict[str, Any]]:
+    """A reply's parts, in which <<expression=result>> is a calculator call, as in GSM8K."""
+    parts, done = [], 0
+    for found in re.finditer(r"<<([^<>]+)>>", reply):
+        expression, _, result = found[1].rpartition("=") if "=" in found[1] else (found[1], "", "")
+        if is_call(expression, result):
+            parts += [("text", reply[done : found.start()]), ("python", expression), ("python_output", result)]
+            done = found.end()
+    return [{"type": kind, "text": text} for kind, text in [*parts, ("text", reply[done:])] if text or kind != "text"]
+
+
 def _exchange(question: str, reply: str, answer: str | None = None) -> Conversation:
-    """One question and its reply, in which <<expression=result>> is a calculator call, as in GSM8K."""
-    parts = []
-    for index, text in enumerate(re.split(r"<<([^<>]+)>>", reply)):
-        if index % 2:
-            expression, _, result = text.rpartition("=") if "=" in text else (text, "", "")
-            parts += [{"type": "python", "text": expression}, {"type": "python_output", "text": result}]
-        elif text:
-            parts.append({"type": "text", "text": text})
+    parts = _with_calls(reply)
     messages: list[Message] = [{"role": "user", "content": question}, {"role": "assistant", "content": parts}]
     return Conversation(messages, reply if answer is None else answer)
 
@@ -2990,96 +3147,246 @@ def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[st
 
 # ---- Users' files
 
+# The names that published files give to each thing. `--fields` adds a user's own.
+_NAMES_OF = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "history": ("history",),
+    "turns": ("messages", "conversations", "conversation", "contents"),
+    "passage": ("context", "passage", "body"),
+    "prompt": ("question", "instruction", "prompt", "problem", "query", "input"),
+    "options": ("options", "choices"),
+    "answer": ("answer", "output", "completion", "solution", "response", "chosen", "target", "answerkey"),
+    # False or 0 in one of these means "do not train on this", on a row, a turn or a part.
+    "mark": ("train", "training", "weight", "loss_weight", "loss_mask", "kto_tag", "label"),
+    "refused": ("image", "images", "image_url", "video", "videos", "audio", "audios", "train_detail")
+    + ("tools", "functions", "tool_calls", "function_call"),
+}
+# Where a row has several prompts or answers, those that go together come first.
+_PAIRS = [*zip(_NAMES_OF["prompt"][:4], _NAMES_OF["answer"][:4], strict=True)]
+_PAIRS += itertools.product(_NAMES_OF["prompt"], _NAMES_OF["answer"])
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 
+Fields = dict[str, list[str]]  # from --fields: the columns for "system", "prompt", "answer" and "ignore"
+
 
 def _as_text(value: Any, name: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
         raise ValueError(f"{name} must be some text, not {value!r:.40}")
     return format(Decimal(str(value)), "f") if isinstance(value, float) else str(value)  # 0.00001, and not 1e-05
 
 
-def _parse_content(content: Any, role: str, name: str) -> Any:
-    if not isinstance(content, list):
-        return _as_text(content, name)
-    kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
-    parts = []
-    for part in content:
-        match part:
-            case {"type": str(kind), "text": str(text)} if kind.lower() in kinds:
-                parts.append({"type": kind.lower(), "text": text})
-            case _:
-                raise ValueError(f"each part of {name} needs a text and a type among: {', '.join(kinds)}")
-    return parts if any(part["type"] != "text" for part in parts) else _as_text(_said(parts), name)
+def _is_blank(value: Any) -> bool:
+    return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [], {})
+
+
+def _is_sum(expression: str, result: str) -> bool:
+    """Whether the calculator gives this result, to as many decimals as it shows."""
+    found, given = calculate(expression), calculate(result)
+    if found is None or given is None:
+        return False
+    decimals = re.search(r"\.(\d+)\s*$", result)
+    return math.isclose(float(found), float(given), abs_tol=0.5 * 0.1 ** len(decimals[1]) if decimals else 0)
 
 
 def _said(content: Any) -> str:
-    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+    return "".join(part["text"] for part in _parts(content) if part["type"] == "text" and part.get("train", True))
 
 
-def _parse_messages(turns: Any) -> Conversation:
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise ValueError("the messages must be a list of objects with a role and a content")
-    messages: list[Message] = []
-    for number, turn in enumerate(turns, 1):
-        name, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-        role = _ROLES.get(str(name).strip().lower(), "")
-        expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
-        if role != expected and (role, number) != ("system", 1):
-            raise ValueError(f"message {number} has the role {name!r} where the {expected}'s turn should come")
-        if turn.get("tool_calls"):
-            raise ValueError(f"message {number} has tool_calls; write the calculator's as parts of type python")
-        if content or role != "system":
-            content = _parse_content(content, role, f"the content of message {number}")
-            messages.append({"role": role, "content": content})
-    if messages and messages[-1]["role"] == "user":
-        messages.pop()  # nothing follows it, so it changes no target
-    if not messages or messages[-1]["role"] != "assistant":
-        raise ValueError("the assistant never speaks, so there is nothing to learn")
-    return Conversation(messages, _said(messages[-1]["content"]))
+class _Reader:
+    """Turns records of any shape into conversations. It takes each field out as it uses it, and notes what is left."""
+
+    def __init__(self, fields: Fields | None = None) -> None:
+        self._fields = fields or {}
+        self._missing = set(itertools.chain(*self._fields.values()))  # until a record has them
+        self.columns = self._missing.union(*_NAMES_OF.values()) - set(self._fields.get("ignore", ()))
+        self._unused: dict[str, None] = {}
+        self._counts: Counter[str] = Counter()
+
+    def notices(self) -> list[str]:
+        found = [f"{count:,} {what}" for what, count in self._counts.items()]
+        if self._unused:
+            found.append(f"not used: {', '.join(self._unused)}. --fields can put a row's field to use")
+        return found + [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
+
+    def __call__(self, record: Any) -> Conversation | None:
+        """None for a record with nothing to train on. Raises ValueError, naming what is wrong."""
+        row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
+        is_trained = self._open(row, "the record")
+        turns, answer, letters = self._turns(row)
+        system = _take(row, _NAMES_OF["system"])
+        messages = self._messages([*_history(_take(row, _NAMES_OF["history"]) or []), *turns], system)
+        self._close(row, "")
+        while messages and not (messages[-1]["role"] == "assistant" and _is_trained(messages[-1]["content"])):
+            messages.pop()  # nothing follows it, so it changes no target
+        if not is_trained or not messages:
+            self._counts["record(s) marked as not for training are left out"] += 1
+            return None
+        return Conversation(messages, answer or _said(messages[-1]["content"]), letters)
+
+    def _renamed(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Each of the user's choices takes the place of a usual name."""
+        self._missing -= record.keys()
+        row = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
+        chosen = {role: [row.pop(name) for name in names if name in row] for role, names in self._fields.items()}
+        for role, values in chosen.items():
+            if values and role != "ignore":
+                displaced = _NAMES_OF[role] + _NAMES_OF["turns"] * (role == "prompt")
+                self._close({name: row.pop(name) for name in displaced if name in row}, "")
+                texts = (_as_text(value, f"the {role}") for value in values if not _is_blank(value))
+                row[_NAMES_OF[role][0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
+        return row
+
+    def _open(self, item: dict[str, Any], name: str) -> bool:
+        """Refuse what the model cannot learn from, and say whether the marks allow training."""
+        for key in _NAMES_OF["refused"]:
+            if not _is_blank(item.get(key)):
+                cure = "--fields ignore=NAME passes over a record's field"
+                raise ValueError(f"{name} has {key}, but the model learns only from text and its calculator; {cure}")
+        allowed = True
+        for key in _NAMES_OF["mark"]:
+            value = str(item.get(key)).strip().lower()
+            number = None if key == "label" else value.removesuffix(".0")  # a label of 0 is the name of a class
+            if value in ("true", "false") or number in ("0", "1"):
+                allowed &= value == "true" or number == "1"
+                del item[key]
+        return allowed
+
+    def _close(self, item: dict[str, Any], place: str) -> None:
+        self._unused |= {f"{key!r}{place}": None for key, value in item.items() if not _is_blank(value)}
+
+    def _turns(self, row: dict[str, Any]) -> tuple[list[Any], str, tuple[str, ...]]:
+        """The turns, the answer to grade by if that is not the last reply, and any letters to choose among."""
+        if (turns := _take(row, [key for key in _NAMES_OF["turns"] if isinstance(row.get(key), list)])) is not None:
+            name = next((name for name in _NAMES_OF["answer"] if not _is_blank(row.get(name))), None)
+            return turns + (self._reply(row, name) if name and _role(turns[-1]) == "user" else []), "", ()
+        if isinstance(chosen := row.get("chosen"), list) and chosen and _role(chosen[0]) != "assistant":
+            return self._reply(row, "chosen"), "", ()  # it repeats the prompt
+        if not (pairs := [pair for pair in _PAIRS if row.keys() >= set(pair)]):
+            shapes = (
+                "messages, or a prompt and an answer (--fields names their columns; a table's header is its first line)"
+            )
+            raise ValueError(f"a conversation needs {shapes}; found the keys {list(row)}, leaving out any null")
+        asks, answers = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
+        if isinstance(prompt := row.pop(asks), list):
+            return prompt + self._reply(row, answers), "", ()
+        before = [_as_text(row.pop(key), key) for key in _NAMES_OF["passage"] if not _is_blank(row.get(key))]
+        after = [] if _is_blank(row.get("input")) else [_as_text(row.pop("input"), "the input")]
+        question = "\n\n".join([*before, _as_text(prompt, "the question"), *after])
+        if isinstance(options := _take(row, _NAMES_OF["options"]), list | dict):
+            lettered = _lettered(options)
+            if letter := self._letter(row[answers], lettered):
+                del row[answers]
+                return _multiple_choice(question, [*lettered.values()], [*lettered], letter)
+            options = "\n".join(f"{letter}. {text}" for letter, text in lettered.items())
+        question += "" if options is None else "\n" + _as_text(options, "the options")
+        turns = [{"role": "user", "content": question}, *self._reply(row, answers)]
+        short = _take(row, ["answer"]) if answers == "solution" else None
+        return turns, "" if short is None else _as_text(short, "the answer"), ()
+
+    def _reply(self, row: dict[str, Any], name: str) -> list[Any]:
+        if name == "chosen":
+            self._counts["record(s) of preferences are trained on 'chosen' alone"] += 1
+        if isinstance(reply := row.pop(name), list | dict) and reply:
+            return reply if isinstance(reply, list) else [reply]
+        return [{"role": "assistant", "content": _with_calls(_as_text(reply, "the answer"), _is_sum)}]
+
+    def _letter(self, answer: Any, options: dict[str, str]) -> str | None:
+        """The option that an answer names by its letter or, as in MMLU, by its place."""
+        if type(answer) is not int or str(answer) in options:
+            return letter if (letter := str(answer).strip()) in options else None
+        if not 0 <= answer < len(options):
+            if str(answer) in options.values():
+                return None
+            raise ValueError(f"the answer {answer} is no option, and no place among them counted from 0")
+        self._counts["answer(s) that are integers are taken as the place of an option, counted from 0"] += 1
+        return [*options][answer]
+
+    def _messages(self, turns: list[Any], system: Any) -> list[Message]:
+        if not all(isinstance(turn, dict) for turn in turns):
+            raise ValueError("the messages must be a list of objects with a role and a content")
+        messages: list[Message] = []
+        for number, turn in enumerate(map(dict, turns), 1):
+            role, name = _role(turn), f"message {number}"
+            expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+            given = _take(turn, ["role", "from"])
+            if role != expected and (role, number) != ("system", 1):
+                raise ValueError(f"{name} has the role {given!r} where the {expected}'s turn should come")
+            is_trained = self._open(turn, name)
+            key = next((key for key in ("content", "value", "parts", "text") if turn.get(key) is not None), "content")
+            if (content := turn.pop(key, None)) or role != "system":
+                messages.append({"role": role, "content": self._content(content, role, is_trained, name)})
+            self._close(turn, " of a turn")
+        if not any(message["role"] == "assistant" for message in messages):
+            raise ValueError("the assistant never speaks, so there is nothing to learn")
+        if messages[-1]["role"] == "user":
+            self._counts["last user turn(s) with no reply are dropped"] += 1
+        if system is not None:
+            text = self._content(system.get("parts") if isinstance(system, dict) else system, "system", True, "system")
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": text})
+            elif messages[0]["content"] != text:
+                self._close({"system": text}, " beside a system turn")
+        return messages
+
+    def _content(self, content: Any, role: str, is_trained: bool, name: str) -> Any:
+        """A string if it is all plain text, and otherwise parts."""
+        kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
+        parts: list[dict[str, Any]] = []
+        for part in content if isinstance(content, list) else _parts(_as_text(content, f"the content of {name}")):
+            part = dict(part) if isinstance(part, dict) else {"text": part}
+            kind, text = str(part.pop("type", None) or "text").lower(), part.pop("text", None)
+            if kind not in kinds or not isinstance(text, str):
+                raise ValueError(
+                    f"each part of the content of {name} needs a text and a type among: {', '.join(kinds)}"
+                )
+            mark = {} if (self._open(part, name) and is_trained) or role != "assistant" else {"train": False}
+            self._close(part, " of a part")
+            if parts and parts[-1] | {"text": ""} == {"type": "text", "text": ""} | mark and kind == "text":
+                text = parts.pop()["text"] + text  # tokens may span the two
+            parts.append({"type": kind, "text": text} | mark)
+        is_plain = all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)
+        return _as_text(_said(parts), f"the content of {name}") if is_plain else parts
 
 
-def _parse_conversation(record: Any) -> Conversation:
-    """Any of the shapes that conversations come in. Raises ValueError, naming what is wrong."""
-    if not isinstance(record, dict):
-        return _parse_messages(record)
-    given = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
-    match given:
-        case {"messages": turns} | {"conversations": turns}:
-            conversation = _parse_messages(turns)
-        case {"question": _, "choices": _}:
-            raise ValueError("choices would be ignored: write them into the question")
-        case (
-            {"question": question, "answer": answer}
-            | {"instruction": question, "output": answer}
-            | {"prompt": question, "completion": answer}
-        ):
-            question, answer = _as_text(question, "the question"), _as_text(answer, "the answer")
-            if "instruction" in given and str(given.get("input", "")).strip():
-                question += "\n\n" + _as_text(given["input"], "the input")
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            # Only in GSM8K's style do angle brackets mean a call.
-            conversation = _exchange(question, answer) if _MARKED_NUMBER.search(answer) else _parse_messages(turns)
-        case _:
-            shapes = "messages, conversations, instruction and output, prompt and completion, or question and answer"
-            found = [key if key in given else f"{key} (null)" for key in record]
-            raise ValueError(f"a conversation needs {shapes}; found the keys {found}")
-    if given.get("system") and conversation.messages[0]["role"] != "system":
-        conversation.messages.insert(0, {"role": "system", "content": _as_text(given["system"], "system")})
-    return conversation
+def _take(item: dict[str, Any], names: Iterable[str]) -> Any:
+    """Remove and return the first of these fields that holds something."""
+    return next((item.pop(name) for name in names if not _is_blank(item.get(name))), None)
 
 
-def _parse_files(
-    files: Iterable[Path], parse: Callable[[Any], Conversation], *, lenient: bool
+def _role(turn: Any) -> str:
+    name = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
+    return _ROLES.get(str(name).strip().lower(), "")
+
+
+def _lettered(options: Any) -> dict[str, str]:
+    if isinstance(options, list):
+        options = dict(zip(string.ascii_uppercase[: len(options)], options, strict=True))
+    elif options.keys() == {"label", "text"}:  # as in ARC
+        options = dict(zip(options["label"], options["text"], strict=True))
+    return {str(letter).upper(): _as_text(text, "an option") for letter, text in options.items() if text is not None}
+
+
+def _history(pairs: Any) -> list[Message]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("history must be a list of [prompt, reply] pairs; --fields ignore=history passes over it")
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _parse_records(
+    records: Iterable[tuple[str, Any]], parse: Callable[[Any], Conversation | None], *, lenient: bool
 ) -> Iterator[Conversation]:
     """A bad record is an error. `lenient` only reports a few, for public data that a user cannot mend."""
     problems, count = [], 0
-    for where, record in itertools.chain.from_iterable(map(read_records, files)):
+    for where, record in records:
         count += 1
         try:
-            yield parse(record)
-        except (KeyError, ValueError) as error:
+            yield from filter(None, [parse(record)])
+        except (LookupError, TypeError, ValueError) as error:
             problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
             if not lenient:
                 break
@@ -3089,13 +3396,32 @@ def _parse_files(
         log(f"left out {len(problems):,} of {count:,} records, such as {problems[0]}")
 
 
+def _conversation_files(source: Source) -> list[Path]:
+    """Plain text holds no conversation, and nor do the notes that come with a published data set."""
+    files = list_files(source, TASK_NAMES)
+    kept = [file for file in files if _format(file) not in (".txt", ".md") and "dataset_info" not in file.name]
+    if kept and (others := sorted(set(files) - set(kept))):
+        _notice_once(f"{source.name}: left out {len(others)} file(s) of text or notes, such as {others[0].name}")
+    return kept or files
+
+
+def _read_conversations(source: Source, reader: _Reader) -> list[Conversation]:
+    records = (found for file in _conversation_files(source) for found in read_records(file, columns=reader.columns))
+    rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
+    for notice in reader.notices():
+        log(f"{source.name}: {notice}")
+    if not rows:
+        raise UserError(f"{source.name} holds no conversations")
+    return rows
+
+
 # ---- Public data sets
 
 
 class _DataSet(NamedTuple):
     repo: str
     subset: str
-    parse: Callable[[Any], Conversation]
+    parse: Callable[[Any], Conversation | None]
     train_split: str = "train"
 
 
@@ -3114,7 +3440,7 @@ def _humaneval(row: Any) -> Conversation:
 
 
 _DATA_SETS = {
-    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", _parse_conversation),
+    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", lambda row: _Reader()(row["messages"])),
     "mmlu": _DataSet("cais/mmlu", "all", _mmlu, train_split="auxiliary_train"),
     "gsm8k": _DataSet("openai/gsm8k", "main", lambda row: _exchange(row["question"], row["answer"])),
     "arc-easy": _DataSet("allenai/ai2_arc", "ARC-Easy", _arc),
@@ -3145,6 +3471,26 @@ def _data_set_files(data_set: _DataSet, split: str | None) -> list[Path]:
     with lock_folder(folder, wait=True):
         write_json(manifest, [path.name for path in targets])
     return list(targets)
+
+
+def _read_data_set(source: Source) -> list[Conversation]:
+    """Its rows in nanochat's shuffled order. With a limit, little more than those is parsed."""
+    data_set = _DATA_SETS[source.name]
+    files = _data_set_files(data_set, source.split)
+    lenient = source.split != "test" or source.name == "smoltalk"  # a benchmark's score needs every row
+    if not source.limit:
+        rows = list(_parse_records(itertools.chain(*map(read_records, files)), data_set.parse, lenient=lenient))
+        return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))]
+    starts = [0]
+    for path in files:
+        with _reading(path) as file:
+            starts.append(starts[-1] + pq.read_metadata(file).num_rows)
+    chosen = np.random.default_rng(42).permutation(starts[-1])[: source.limit * 11 // 10 + 100]  # some may be bad
+    found = [
+        record for path, start in zip(files, starts, strict=False) for record in read_records(path, rows=chosen - start)
+    ]
+    shuffled = (found[place] for place in chosen.argsort().argsort())
+    return list(_parse_records(shuffled, data_set.parse, lenient=lenient))[: source.limit]
 
 
 # ---- Generated tasks. Each gives a conversation and a key, which decides whether it is held out.
@@ -3345,21 +3691,17 @@ def _generate_task(name: str, tokenizer: Tokenizer, held_out: bool, seed: str) -
 # ---- Any of them, by name
 
 
-def load_conversations(source: Source, tokenizer: Tokenizer, seed: int = 0) -> list[Conversation]:
+def load_conversations(
+    source: Source, tokenizer: Tokenizer, seed: int = 0, fields: Fields | None = None
+) -> list[Conversation]:
     """The conversations of one source, without its repeats."""
     if source.name in _DATA_SETS:
-        data_set = _DATA_SETS[source.name]
-        is_benchmark = source.split == "test" and source.name != "smoltalk"  # whose score needs every row
-        rows = list(_parse_files(_data_set_files(data_set, source.split), data_set.parse, lenient=not is_benchmark))
-        return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))[: source.limit]]
+        return _read_data_set(source)
     if source.name in TASK_NAMES:
         held_out = source.split not in (None, "train")
         stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
         return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
-    files = list_files(source, TASK_NAMES)
-    if rows := list(itertools.islice(_parse_files(files, _parse_conversation, lenient=False), source.limit)):
-        return rows
-    raise UserError(f"{source.name} holds no conversations")
+    return _read_conversations(source, _Reader(fields))
 
 
 def fetch_sources(sources: Iterable[str]) -> str:
@@ -3376,7 +3718,11 @@ def fetch_sources(sources: Iterable[str]) -> str:
 
 
 def load_mixture(
-    sources: Sequence[str], val_sources: Sequence[str] | None, tokenizer: Tokenizer, seed: int
+    sources: Sequence[str],
+    val_sources: Sequence[str] | None,
+    tokenizer: Tokenizer,
+    seed: int,
+    fields: Fields | None = None,
 ) -> tuple[list[Conversation], list[Conversation]]:
     """Training conversations, with their repeats, and validation ones.
 
@@ -3388,9 +3734,11 @@ def load_mixture(
         return _digest(json.dumps(conversation.messages[:-1]).encode())
 
     train: list[Conversation] = []
-    val = [row for source in val_sources or () for row in load_conversations(parse_source(source), tokenizer)]
+    val = [
+        row for source in val_sources or () for row in load_conversations(parse_source(source), tokenizer, 0, fields)
+    ]
     for source in map(parse_source, sources):
-        rows = load_conversations(source, tokenizer, seed)
+        rows = load_conversations(source, tokenizer, seed, fields)
         is_generated = source.name in TASK_NAMES and source.name not in _DATA_SETS
         if is_generated and not val_sources:
             val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
@@ -3555,6 +3903,20 @@ def training_devices(
     return replace(devices, remat=args.remat, matmul=args.matmul, tuned=not args.plain_xla)
 
 
+def add_fields_flag(parser: Parser) -> None:
+    class Parse(argparse.Action):
+        def __call__(self, parser: Any, args: argparse.Namespace, words: Any, _: Any = None) -> None:
+            args.fields, role = args.fields or {}, ""
+            for word in ",".join(words).lower().split(","):
+                role, column = map(str.strip, word.split("=", 1) if "=" in word else (role, word))
+                if role not in ("system", "prompt", "answer", "ignore") or not column:
+                    parser.error(f"--fields takes system=, prompt=, answer= or ignore=, and columns; not {word!r}")
+                args.fields.setdefault(role, []).append(column)
+
+    about = "the columns of your files, as in: system=rules prompt=title,text answer=reply ignore=label"
+    parser.add_argument("--fields", action=Parse, nargs="+", metavar="ROLE=COLUMNS", help=about)
+
+
 def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:
     """The flags of the three stages that learn from conversations."""
     parser = training_parser(description, eval_every=eval_every)
@@ -3567,6 +3929,10 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
         init_lr_frac,
         "multiplies every learning rate, as does a small batch's scale",
     )
+    add_fields_flag(parser)
+    parser.flag(
+        "--preview", at_least(1), None, "print N conversations as the model will see them, and stop", metavar="N"
+    )
     parser.add_argument("--download-only", action="store_true", help="fetch and check the data, and stop")
     return parser
 
@@ -3576,10 +3942,44 @@ def tuning_peak(args: argparse.Namespace, total_batch_size: int) -> float:
     return args.init_lr_frac * min(1, math.sqrt(total_batch_size / REFERENCE_BATCH))
 
 
+def _preview(args: argparse.Namespace, sources: Sequence[str], sampled: bool) -> None:
+    """Print the first conversations of each source in turn, and what the context costs all of them."""
+    if not args.parent:
+        raise UserError("--preview needs --from, for the model's tokenizer and context")
+    config, tokenizer, *_ = load_checkpoint(args.parent)
+    loaded = {
+        source: load_conversations(source, tokenizer, args.seed, args.fields) for source in map(parse_source, sources)
+    }
+    for row in itertools.islice(filter(None, itertools.chain(*itertools.zip_longest(*loaded.values()))), args.preview):
+        if sampled:
+            prompt = tokenizer.decode(tokens := tokenizer.prompt(row.messages[:-1]))
+            shown = f"{prompt}\u27e6a sampled reply\u27e7\nthe answer to match: {row.answer}"
+            print(shown + " [too long, so left out]" * (len(tokens) > config.context), end="\n\n")
+            continue
+        tokens, trained = (np.asarray(array).tolist() for array in tokenizer.render(row.messages)[:2])
+        for is_target, span in itertools.groupby(range(min(len(tokens), config.context + 1)), trained.__getitem__):
+            text = tokenizer.decode([tokens[at] for at in span])
+            print(f"\u27e6{text}\u27e7" if is_target else text, end="")
+        print(f" [{cut:,} more tokens are cut off]\n" if (cut := len(tokens) - config.context - 1) > 0 else "\n")
+    log("the trained spans are in \u27e6 \u27e7")
+    if not sampled:
+        render_all(
+            [row for source, rows in loaded.items() for row in rows * source.repeat], tokenizer, config.context, "given"
+        )
+
+
 def open_inputs(
-    args: argparse.Namespace, sources: Sequence[str], val_sources: Sequence[str], *, moments: bool = False
+    args: argparse.Namespace,
+    sources: Sequence[str],
+    val_sources: Sequence[str],
+    *,
+    moments: bool = False,
+    sampled: bool = False,
 ) -> tuple[Checkpoint, str]:
-    """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data."""
+    """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data.
+
+    `sampled` is for a stage that trains on the model's own replies.
+    """
     for source in map(parse_source, val_sources):
         if source.name in TASK_NAMES and source.split in (None, "train", "auxiliary_train"):
             raise UserError(f"--val-data {source.name} means its training split; write {source.name}:test")
@@ -3587,12 +3987,15 @@ def open_inputs(
         fetch_sources([*sources, *val_sources])
         for source in map(parse_source, [*sources, *val_sources]):
             if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
-                sum(1 for _ in _parse_files(list_files(source, TASK_NAMES), _parse_conversation, lenient=False))
+                _read_conversations(source, _Reader(getattr(args, "fields", None)))
+        raise _Done(0)
+    if getattr(args, "preview", None):
+        _preview(args, sources, sampled)
         raise _Done(0)
     if not (args.parent and args.out):
         raise UserError("--from and --out are required")
     start_jax(args)
     parent = load_checkpoint(args.parent, moments=moments)
-    fetch_sources(val_sources)
+    args._val_fingerprint = fetch_sources(val_sources)  # its prompts are kept out of training, so it is in the recipe
     # Without --val-data, part of the data is held out, so that changes what is trained on.
     return parent, fetch_sources(sources) + ("" if val_sources else " less a held-out part")

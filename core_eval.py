@@ -385,7 +385,7 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
         raise common.UserError("humaneval runs code that the model writes, on this machine; add --allow-code to agree")
     if is_code and not _runs_to_end("pass"):
         raise common.UserError(f"{sys.executable} does not run in an empty environment, so leave out humaneval")
-    every = common.load_conversations(source, tokenizer)
+    every = common.load_conversations(source, tokenizer, fields=args.fields)
     problems = every[: args.max_per_task]
     prompts = [tokenizer.prompt(problem.messages[:-1]) for problem in problems]
     temperature = float(args.num_samples > 1) if args.temperature is None else args.temperature
@@ -416,7 +416,8 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
         return result(model, rates["pass@1"], standard=standard, cut=cut, pass_at=rates if len(rates) > 1 else None)
 
     settings = {"data": common.fetch_sources([name]), "rows": len(problems)}
-    if problems[0].letters:
+    settings |= {"fields": args.fields} if args.fields else {}
+    if all(problem.letters for problem in problems):
         return _Job(settings, choose)
     return _Job(settings | sampling._asdict() | {"samples": args.num_samples}, write)
 
@@ -429,7 +430,7 @@ def _bpb_job(args: argparse.Namespace, checkpoint: common.Checkpoint) -> _Job:
         raise common.UserError(
             f"{args.data} has another tokenizer than the model; give the model's to tok.py --tokenizer"
         )
-    tokens = args.eval_tokens or 40 * checkpoint.base.total_batch_size
+    tokens = args.eval_tokens or common.default_eval_tokens(context)
     rows = corpus.first_rows(tokens, context, checkpoint.base.packing)
 
     def run(model: common.Model) -> _Result:
@@ -706,11 +707,12 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--from", Path, None, "the checkpoint, or the folder of a training stage", dest="model")
     tasks = f"core, chat, bpb, a task of CORE, a file of questions and answers, or: {', '.join(common.TASK_NAMES)}"
     parser.flag("--tasks", str, ["core"], tasks, nargs="+", metavar="NAME")
+    common.add_fields_flag(parser)
     parser.flag("--bundle", Path, None, "CORE's data (default: $JAXCHAT_DATA/eval_bundle, downloaded if missing)")
     parser.flag("--max-per-task", count, None, "rows of each task, for a quick, partial result (default: all)")
     parser.flag("--json", Path, None, "where to write the scores; tasks that it holds already are not run again")
     parser.flag("--data", Path, None, "for bpb: the tokens folder")
-    parser.flag("--eval-tokens", count, None, "for bpb: tokens to read (default: those of 40 pretraining steps)")
+    parser.flag("--eval-tokens", count, None, "for bpb: tokens to read (default: 5 x the context squared)")
     parser.flag("--device-batch-size", count, None, "rows a device scores at once; changes only speed and memory")
     parser.flag("--num-samples", count, 1, "replies to each problem, for pass@k")
     parser.flag("--temperature", common.at_least(0, float), None, "default: 0 for one sample, and 1 for several")

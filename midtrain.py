@@ -36,7 +36,7 @@ def _pack(examples: list[common.Example], context: int, seed: int) -> list[commo
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.8, eval_every=200)
     parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
-    parser.flag("--eval-tokens", common.at_least(1), None, "tokens to validate on (default: those of 40 steps)")
+    parser.flag("--eval-tokens", common.at_least(1), None, "tokens to validate on (default: 5 x the context squared)")
     return parser.parse_args(argv)
 
 
@@ -58,11 +58,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     rates, peak = base.rates.with_flags(args), common.tuning_peak(args, tokens)
 
     with common.Run(args, "midtrain", parent, data) as run:
-        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed)
+        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed, args.fields)
         rows = _pack(common.render_all(train, tokenizer, config.context, "training"), config.context, args.seed)
         val_rows = _pack(common.render_all(val, tokenizer, config.context, "validation"), config.context, seed=0)
-        val_rows = val_rows[: math.ceil((args.eval_tokens or 40 * tokens) / config.context)]
-        steps = args.num_iterations or math.ceil(len(rows) / layout.rows)
+        val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
+        val_rows = val_rows[: math.ceil(val_tokens / config.context)]
+        steps = run.length(args.num_iterations or math.ceil(len(rows) / layout.rows))
         log(f"data: {len(rows):,} rows; {steps * layout.rows / len(rows):.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)

@@ -204,7 +204,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag(
         "--packing", str, "keep", "keep every token, or crop documents as nanochat does", choices=["keep", "crop"]
     )
-    parser.flag("--eval-tokens", count, None, "tokens to validate on (default: those of 40 steps)")
+    parser.flag("--eval-tokens", count, None, "tokens to validate on (default: 5 x the context squared)")
     parser.flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 for the end only")
     parser.add_argument("--dry-run", action="store_true", help="print the plan and the memory needed; needs no data")
     parser.flag("--target", str, None, f"with --dry-run: compile for absent chips: {_TARGETS}")
@@ -276,7 +276,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.dry_run or not corpus:
         return _dry_run(config, devices, rates, layout, plan)
 
-    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or 40 * plan.total_batch_size
+    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or common.default_eval_tokens(config.context)
     with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
         refill = run.rule("refill", 128, formerly=1)  # documents that cropping's buffer takes at a time
         val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)

@@ -74,7 +74,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
-    parent, data = common.open_inputs(args, sources, val_sources)
+    parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
@@ -87,12 +87,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data) as run:
-        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2)
+        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
         train, longest = _fitting(train, parent, "training")
         chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
         val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
         layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
-        steps = args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step)
+        steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
 
         def pass_at_k(state: common.State) -> dict[str, float]:
             rollouts = _roll_out(run.model(state), val, sampling, args.eval_samples)

@@ -26,7 +26,10 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--examples-per-step", common.at_least(1), 32, "conversations in a step")
     parser.flag("--num-epochs", common.at_least(1), 1, "passes over the data, unless --num-iterations is given")
     parser.flag(
-        "--eval-tokens", common.at_least(1), None, "tokens to validate on, with padding (default: those of 40 steps)"
+        "--eval-tokens",
+        common.at_least(1),
+        None,
+        "tokens to validate on, with padding (default: 5 x the context squared)",
     )
     return parser.parse_args(argv)
 
@@ -47,17 +50,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "sft", parent, data) as run:
         # The data are drawn with another seed than in midtraining, so that generated problems are new ones.
-        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 1)
+        train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 1, args.fields)
         examples = common.render_all(train, tokenizer, config.context, "training")
         val_examples = common.render_all(val, tokenizer, config.context, "validation")
         # One length for the whole run, since every other length would cost a compilation.
         length = min(config.context, common.bucket(max(len(example.tokens) for example in examples + val_examples) - 1))
         layout = layout_for(length)
-        val_count = math.ceil(args.eval_tokens / length) if args.eval_tokens else 40 * layout.rows
+        val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
         val_rows = [
             [val_examples[index]] for index in np.random.default_rng(0).permutation(len(val_examples))[:val_count]
         ]
-        steps = args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows)
+        steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows))
         log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)

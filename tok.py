@@ -7,13 +7,16 @@ python tok.py --data my_books/ notes.jsonl:x3 --out runs/mine/tokens
 
 import argparse
 import contextlib
+import functools
 import gc
 import heapq
 import importlib.util
 import itertools
+import random
 import re
 import time
 import zlib
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +30,7 @@ from common import UserError, log
 
 _HEAD_CHARS = 10_000  # of each document count towards the merges, so that no one document sways them
 _ENOUGH_CHARS = 100_000_000  # if the heads come to less, the tails count too
+_MAX_WORD_BYTES = 48_000_000  # in the distinct words that merges are learnt from, as memory grows with them
 _SHARD_CHARS = 250_000_000  # in a token file; an interrupted run loses at most one
 _VAL_SHARE, _MAX_VAL_CHARS = 0.02, 100_000_000
 _CLIMBMIX_VAL_SHARD = 6542
@@ -71,13 +75,14 @@ def _read_documents(part: _Part, column: str) -> Iterator[str]:
     def text_of(where: str, record: Any) -> str:
         if isinstance(record, dict):
             if column not in record:
-                raise UserError(f"{where}: no {column!r} among the fields {list(record)}; name one with --text-column")
+                cure = "name one with --text-column, or remove any line above a table's header"
+                raise UserError(f"{where}: no {column!r} among the fields {list(record)}; {cure}")
             record = record[column]
         if not isinstance(record, str | None):
             raise UserError(f"{where}: expected text, but found {record!r:.40}")
         return record or ""
 
-    texts = (text_of(*found) for file in part.files for found in common.read_records(file, text_key=column))
+    texts = (text_of(*found) for file in part.files for found in common.read_records(file, column, columns=[column]))
     return itertools.islice((text for text in texts if text and not text.isspace()), part.limit)
 
 
@@ -174,7 +179,22 @@ def _count_words(texts: Iterable[str], pattern: str = common.SPLIT_PATTERN) -> C
             for piece, count in counts.items():
                 for word in split(space + piece.replace(hidden, " ")):
                     words[word] += count
+            counts.clear()
+        _thin_out(words)
     return words
+
+
+def _thin_out(words: Counter[str]) -> None:
+    """In Chinese a word is a whole clause, so few repeat. Keep a sample of the rarest, which count for the rest."""
+    rng, least = random.Random(0), 1
+    while sum(len(word.encode()) + 1 for word in words) > _MAX_WORD_BYTES:
+        least *= 2
+        log(f"the distinct words take over {_MAX_WORD_BYTES:,} bytes, so those seen under {least} times are sampled")
+        for word in [word for word, count in words.items() if count < least]:
+            if rng.random() < words[word] / least:
+                words[word] = least
+            else:
+                del words[word]
 
 
 @contextlib.contextmanager
@@ -198,7 +218,8 @@ def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
     for word, count in words.items():
         slots += (*word.encode(), -1)
         weights += [count] * (len(slots) - len(weights))
-    places: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    no_places = functools.partial(array, "i")  # a tenth the size of a list
+    places: defaultdict[tuple[int, int], array[int]] = defaultdict(no_places)
     for at, pair in enumerate(itertools.pairwise(slots)):
         if -1 not in pair:
             places[pair].append(at)
@@ -215,7 +236,7 @@ def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
         new = len(pieces)
         pieces.append(pieces[left] + pieces[right])
         left_size, new_size = len(pieces[left]), len(pieces[new])
-        born: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        born: defaultdict[tuple[int, int], array[int]] = defaultdict(no_places)
         for at in places.pop((left, right)):
             if slots[at] != left or slots[at + left_size] != right:
                 continue  # an earlier merge took one of the two
@@ -325,9 +346,7 @@ def _earlier_work(args: argparse.Namespace, recipe: dict[str, Any]) -> dict[str,
     found = [args.out / name for name in _MANIFESTS if (args.out / name).exists()]
     if args.overwrite or not found:
         return {}
-    manifest = common.read_json(found[0])
-    if not isinstance(manifest, dict) or manifest.get("format") != common.TOKENS_FORMAT:
-        raise UserError(f"{found[0]} was not written by this version of tok.py; choose another --out")
+    manifest = common.read_manifest(found[0])
     if not manifest["train"]:  # so a mistake in the data, once mended, is not refused as another recipe
         return {}
     common.check_same_recipe(args.out, {"--portable": False} | manifest["recipe"], recipe)

@@ -88,7 +88,8 @@ def test_a_full_disk_is_a_clear_error_that_costs_no_checkpoint(folder, monkeypat
 
 def test_a_newer_format_is_refused_and_not_called_damaged(folder):
     marker = folder / "step_000002" / "checkpoint.msgpack"
-    marker.write_bytes(msgpack.packb(msgpack.unpackb(marker.read_bytes()) | {"format": common._CHECKPOINT_FORMAT + 1}))
+    record = common._read_marker(marker) | {"format": common._CHECKPOINT_FORMAT + 1}
+    marker.write_bytes(msgpack.packb(record | {"checksum": common._digest(msgpack.packb(record))}))
     with pytest.raises(common.UserError, match="needs a newer jaxchat"):
         common.load_checkpoint(folder)
 

@@ -100,11 +100,11 @@ def test_gaps_small_numbers_and_calculator_calls(tmp_path):
 
 def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys):
     path = support.write_jsonl(tmp_path / "a.jsonl", [*EXPECTED * 10, []])
-    assert len(list(common._parse_files([path], common._parse_conversation, lenient=True))) == 20
+    assert len(list(common._parse_records(common.read_records(path), common._Reader(), lenient=True))) == 20
     assert "left out 1 of 21" in capsys.readouterr().err
     support.write_jsonl(path, [*EXPECTED, []])
     with pytest.raises(common.UserError, match="line 3"):
-        list(common._parse_files([path], common._parse_conversation, lenient=True))
+        list(common._parse_records(common.read_records(path), common._Reader(), lenient=True))
 
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
@@ -118,7 +118,7 @@ BROKEN = {
     "half.jsonl": (b'{"question": "\\ud83d", "answer": "a"}', "line 1: .* half of a character"),
     "keys.jsonl": (b'{"q": "a"}', r"line 1: .*found the keys \['q'\]"),
     "null.jsonl": (jsonl([[USER, {"role": "assistant", "content": None}]]).encode(), "line 1: the content"),
-    "nan.jsonl": (b'{"question": "a", "answer": NaN}', r"line 1: .*answer \(null\)"),
+    "nan.jsonl": (b'{"question": "a", "answer": NaN}', r"line 1: .*\['question'\], leaving out any null"),
     "silent.jsonl": (jsonl([[USER, {"role": "assistant", "content": ""}]]).encode(), "line 1: the content"),
     "tool.jsonl": (jsonl([[USER, {"role": "assistant", "tool_calls": [1]}]]).encode(), "line 1: .*tool_calls"),
     "joined.tsv": (b'question\tanswer\na\t"b\nc\t6"\n', "line 2: a quotation mark seems to join"),

@@ -43,7 +43,8 @@ def test_a_cut_body_fails_by_name_and_a_rerun_resumes_it(server, tmp_path):
     assert held > len(BODY) // 2 and server.seen[-1][1]["Range"] == f"bytes={held}-"
 
 
-def test_retry_after_is_honoured(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize("header", [{"Retry-After": "77"}, {"RateLimit": '"resolvers";r=0;t=77'}])
+def test_a_request_to_wait_is_honoured(server, tmp_path, monkeypatch, header):
     waits = []
 
     class Impatient(threading.Event):
@@ -51,7 +52,7 @@ def test_retry_after_is_honoured(server, tmp_path, monkeypatch):
             return waits.append(timeout) if timeout else super().wait(timeout)
 
     monkeypatch.setattr(threading, "Event", Impatient)
-    server.faults = [(429, {"Retry-After": "77"}, b"")]
+    server.faults = [(429, header, b"")]
     fetch(server, tmp_path / "a.parquet")
     assert waits == [77]
 
