@@ -88,6 +88,7 @@ setup() {
 
 run_tests() {
     export JAX_PLATFORMS=cpu
+    unset PYTHONDONTWRITEBYTECODE # or each of the scripts that the tests start compiles all of JAX's source again
     setup
     [ -n "${JAXCHAT_PYTHON:-}" ] || install tests -r "$HERE/tests/requirements.txt"
     cd "$HERE"
@@ -113,6 +114,7 @@ test_compiled() {
 # The other programs take gigabytes, so they too get an environment of their own.
 test_interop() {
     export JAX_PLATFORMS=cpu
+    unset PYTHONDONTWRITEBYTECODE
     VENV=$HERE/.venv-interop
     PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
     setup
@@ -292,7 +294,7 @@ case $PRESET in
     check | compare) setup; script "tools/$PRESET" "$@"; exit ;;
     export)
         setup
-        [ -n "${JAXCHAT_PYTHON:-}" ] || install export safetensors tokenizers gguf
+        [ -n "${JAXCHAT_PYTHON:-}" ] || install export safetensors==0.8.0 tokenizers==0.23.3 gguf==0.19.0
         script tools/export "$@"; exit ;;
     test) run_tests "$@"; exit ;;
     test-tpu) test_compiled tpu tpu "$@"; exit ;;
