@@ -1,58 +1,86 @@
-"""Pretrain from fresh weights with jaxchat and with nanochat, three seeds each, and compare bits per byte.
+"""Pretrain with nanochat and with jaxchat from the same fresh weights, and compare bits per byte.
 
-    python tests/bench/quality.py --nanochat CHECKOUT --python PYTHON_WITH_TORCH --corpus FOLDER_OF_SHARDS
+    python tests/bench/quality.py --nanochat CHECKOUT --python PYTHON_WITH_TORCH --corpus FOLDER_OF_SHARDS --out DIR
 
 Recorded numbers cannot check initial values, schedules or packing, and this does. Both sides get the same shards (the
-last is for validation), tokenizer and flags. nanochat's models are then imported, so that one scorer judges all six on
-the same tokens. It exits with status 1 if the means differ by more than the range of nanochat's seeds.
+last is for validation), tokenizer and flags. For each seed, jaxchat starts from the weights that nanochat drew, and one
+scorer judges both on the same tokens. It exits with status 1 unless the gap's 95% interval lies within 0.01 either way,
+every batch is the same, and jaxchat's own fresh weights are distributed as nanochat's. It carries on in DIR.
 """
 
 import argparse
 import json
 import os
 import pickle
-import statistics
+import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[1:3]]
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tools")]
 
+import numpy as np
 import support
+import verdicts
+from scipy import stats
 
 import common
+import pretrain
 
-RECIPE = """--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len 256 --total-batch-size 2048 --device-batch-size 4
---num-iterations 500 --eval-every -1 --sample-every -1""".split()
+STEPS, ROWS, CONTEXT, BOUND = 500, 8, 256, 0.01
+RECIPE = f"""--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len {CONTEXT} --total-batch-size {ROWS * CONTEXT}
+--device-batch-size 4 --num-iterations {STEPS} --eval-every -1 --sample-every -1""".split()
 
 # nanochat's seed is fixed, so it is replaced from outside. Its logging service is never used.
 LAUNCHER = """
-import os, runpy, sys, types, torch
-torch.save(torch.zeros(1), os.environ["NANOCHAT_BASE_DIR"] + "/tokenizer/token_bytes.pt")  # read only to validate
-seed, set_seed = int(sys.argv.pop(1)), torch.manual_seed
+import numpy, os, runpy, sys, types, torch
+from nanochat.gpt import GPT
+work, seed = os.environ["NANOCHAT_BASE_DIR"], int(sys.argv.pop(1))
+torch.save(torch.zeros(1), f"{work}/tokenizer/token_bytes.pt")  # read only to validate
+set_seed, forward, batches = torch.manual_seed, GPT.forward, []
 torch.manual_seed = lambda _: set_seed(seed)
 sys.modules["wandb"] = types.ModuleType("wandb")
+
+def recording(model, inputs, targets):
+    if not batches:
+        torch.save(dict(model.state_dict()), f"{work}/model_fresh_{seed}.pt")
+    batches.append(torch.cat([inputs[:, :1], targets], 1).numpy())
+    return forward(model, inputs, targets)
+
+GPT.forward = recording
 runpy.run_module("scripts.base_train", run_name="__main__")
+numpy.save(f"{work}/rows_{seed}.npy", numpy.concatenate(batches))
 """
 
 
-def train_nanochat(args, work, seed):
-    flags = [*RECIPE, "--device-type", "cpu", "--core-metric-every", "-1", "--model-tag", str(seed)]
-    env = os.environ | {"NANOCHAT_BASE_DIR": str(work), "TORCHDYNAMO_DISABLE": "1"}  # compiling changes only speed
-    command = [args.python, "-c", LAUNCHER, str(seed), *flags]
-    done = subprocess.run(command, cwd=args.nanochat, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def prepare(args):
+    work, val = args.out, max(args.corpus.glob("*.parquet"))
+    support.run("tok", "--data", args.corpus, "--val-data", val, "--vocab-size", 2048, "--out", work / "tokens")
+    (work / "base_data_climbmix").unlink(missing_ok=True)
+    (work / "base_data_climbmix").symlink_to(args.corpus)
+    (work / "tokenizer").mkdir(exist_ok=True)
+    encoding = common.load_tokenizer(work / "tokens" / "tokenizer.tiktoken")._encoding
+    (work / "tokenizer" / "tokenizer.pkl").write_bytes(pickle.dumps(encoding))
+
+
+def train_pair(args, seed):
+    work, tokenizer = args.out, args.out / "tokens" / "tokenizer.tiktoken"
+    if not (work / f"rows_{seed}.npy").exists():
+        flags = [*RECIPE, "--device-type", "cpu", "--core-metric-every", "-1", "--model-tag", str(seed)]
+        env = os.environ | {"NANOCHAT_BASE_DIR": str(work), "TORCHDYNAMO_DISABLE": "1"}  # compiling changes only speed
+        with (work / f"nanochat-{seed}.log").open("w") as log:
+            command = [args.python, "-c", LAUNCHER, str(seed), *flags]
+            subprocess.run(command, cwd=args.nanochat, env=env, stdout=log, stderr=log, check=True)
     (model,) = (work / "base_checkpoints" / str(seed)).glob("model_*.pt")
-    out, tokenizer = work / f"nanochat-{seed}", work / "tokens" / "tokenizer.tiktoken"
-    support.run("pretrain", "--import-nanochat", model, "--tokenizer", tokenizer, "--out", out)
-    return out
-
-
-def train_jaxchat(args, work, seed):
-    out = work / f"jaxchat-{seed}"
-    support.run("pretrain", "--data", work / "tokens", "--out", out, *RECIPE, "--packing", "crop", "--seed", seed)
-    return out
+    shutil.copy(model.with_name(f"meta_{STEPS:06d}.json"), work / f"meta_fresh_{seed}.json")
+    fresh, theirs, ours = (work / f"{name}-{seed}" for name in ("fresh", "nanochat", "jaxchat"))
+    for source, out in ((work / f"model_fresh_{seed}.pt", fresh), (model, theirs)):
+        if not out.exists():
+            pretrain.main(["--import-nanochat", source, "--tokenizer", tokenizer, "--out", out])
+    flags = (*RECIPE, "--packing", "crop", "--eval-tokens", CONTEXT)
+    support.run("pretrain", "--from", fresh, "--data", work / "tokens", "--out", ours, *flags)
+    return [bits_per_byte(model, work / "tokens") for model in (theirs, ours)]
 
 
 def bits_per_byte(model, tokens):
@@ -63,26 +91,39 @@ def bits_per_byte(model, tokens):
     return json.loads(scores.read_text())["val_bpb"]
 
 
+def equal_rows(work):
+    """How many of the rows that nanochat trained on are ours, in the same place. No seed changes them."""
+    batches = pretrain._batches(common.Corpus(work / "tokens", "train"), "crop", common.Layout(ROWS, CONTEXT, 4), 0, 0)
+    ours = [np.concatenate([piece.tokens for piece in row]) for _ in range(STEPS) for row in next(batches)]
+    return (np.array(ours) == np.load(work / "rows_0.npy")).all(axis=1).sum()
+
+
+def unlike_weights(work, seeds):
+    """The parameters whose fresh values are not distributed as nanochat's, by Kolmogorov and Smirnov's test."""
+    theirs = [common.load_checkpoint(work / f"fresh-{seed}") for seed in seeds]
+    ours = [common._named(common.init_params(theirs[0].config, seed)) for seed in seeds]
+    for name in ours[0]:
+        one, other = (np.ravel([run[name] for run in runs]) for runs in (ours, [run.weights for run in theirs]))
+        if not np.allclose(one, other) and stats.ks_2samp(one, other).pvalue < 0.01 / len(ours[0]):
+            yield name
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("--nanochat", "--python", "--corpus"):
+    for name in ("--nanochat", "--python", "--corpus", "--out"):
         parser.add_argument(name, type=lambda text: Path(text).absolute(), required=True)
+    parser.add_argument("--seeds", type=common.at_least(2), default=4)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        work, val = Path(folder), max(args.corpus.glob("*.parquet"))
-        support.run("tok", "--data", args.corpus, "--val-data", val, "--vocab-size", 2048, "--out", work / "tokens")
-        (work / "base_data_climbmix").symlink_to(args.corpus)
-        (work / "tokenizer").mkdir()
-        encoding = common.load_tokenizer(work / "tokens" / "tokenizer.tiktoken")._encoding
-        (work / "tokenizer" / "tokenizer.pkl").write_bytes(pickle.dumps(encoding))
-        results = {}
-        for name, train in {"nanochat": train_nanochat, "jaxchat": train_jaxchat}.items():
-            results[name] = [bits_per_byte(train(args, work, seed), work / "tokens") for seed in range(3)]
-            print(name, *(f"{x:.4f}" for x in results[name]), f"mean {statistics.mean(results[name]):.4f}", flush=True)
-    gap = statistics.mean(results["jaxchat"]) - statistics.mean(results["nanochat"])
-    spread = max(results["nanochat"]) - min(results["nanochat"])
-    print(f"the means differ by {gap:+.4f}, and nanochat's seeds by {spread:.4f}")
-    return 0 if abs(gap) <= spread else 1
+    prepare(args)
+    pairs = []
+    for seed in range(args.seeds):
+        pairs.append(train_pair(args, seed))
+        print(f"seed {seed}: nanochat {pairs[-1][0]:.4f}, jaxchat {pairs[-1][1]:.4f}", flush=True)
+    gap, (low, high), *_ = verdicts.difference(*np.transpose(pairs))
+    equal, unlike = equal_rows(args.out), list(unlike_weights(args.out, range(args.seeds)))
+    print(f"jaxchat less nanochat: {gap:+.4f} bits per byte, with a 95% interval of {low:+.4f} to {high:+.4f}")
+    print(f"{equal} of {STEPS * ROWS} rows are equal; fresh weights that differ: {', '.join(unlike) or 'none'}")
+    return 0 if max(-low, high) < BOUND and equal == STEPS * ROWS and not unlike else 1
 
 
 if __name__ == "__main__":

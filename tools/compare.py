@@ -1,0 +1,558 @@
+"""Find out whether a change helps: pretrain it and a base on the same seeds, and compare validation bits per byte.
+
+    python tools/compare.py --data TOKENS --out DIR --base="--depth 4" --variant no-smear="--without smear"
+    python tools/compare.py ... --base="HEAD --depth 4" --variant mine=.   # your edits against the last commit
+    python tools/compare.py ... --sweep matrix-lr=0.01,0.02,0.04          # each side at its own best rate
+    python tools/compare.py ... --depths 2 4 6                            # does the gain last as the model grows?
+    python tools/compare.py ... --depths 2 3 4 5 --flops 1e12 3e12        # the best size for each budget
+
+A side is a folder of scripts or a git revision, then flags of pretrain.py; either part may be left out. A variant adds
+to the base. The same command carries on after a stop, and trains only what is new. See docs/experiments.md.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(_ROOT), str(_ROOT / "tools")]
+
+import numpy as np
+import verdicts
+
+import common
+from common import UserError, log
+
+_SCRIPTS = ("pretrain.py", "common.py")
+_NOT_FOR_SIDES = ("--data", "--out", "--seed", "--from", "--overwrite", "--dry-run", "--import-nanochat")
+_ONLY_FOR_BASE = ("--eval-tokens", "--packing", "--target-flops", "--target-param-data-ratio")
+_ONLY_SPEED = ("--device-batch-size", "--attention-tile", "--remat", "--plain-xla")
+_ONLY_RECORDS = ("--wandb", "--tensorboard", "--save-every", "--save-minutes")  # adding one retrains nothing
+_FIRST_SWEEP_SEED = 1000  # a value chosen on the seeds that judge it would look better than it is
+
+# ---- Sides
+
+
+class _Side(NamedTuple):
+    name: str
+    code: Path
+    flags: list[str]  # a variant's own, which follow the base's
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+
+
+def _take(flags: Sequence[str], *names: str) -> tuple[dict[str, str], list[str]]:
+    """Those of `names` that are given, in any spelling that pretrain.py accepts, and the remaining flags."""
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    for name in names:
+        parser.add_argument(name, dest=name, nargs="?", const="")
+    given, rest = parser.parse_known_args(flags)
+    return vars(given), rest
+
+
+def _freeze(source: str, out: Path) -> Path:
+    """Copy a folder's or a revision's scripts, so that an edit made meanwhile cannot reach half of a side's runs."""
+
+    def git(*words: str) -> bytes:
+        done = subprocess.run(["git", "-C", _ROOT, *words], capture_output=True)
+        if done.returncode:
+            raise UserError(f"{source!r} is neither a folder nor a git revision of {_ROOT}; a flag begins with --")
+        return done.stdout
+
+    folder = Path(source).expanduser()
+    names = os.listdir(folder) if folder.is_dir() else os.fsdecode(git("ls-tree", "--name-only", source)).splitlines()
+    if not set(_SCRIPTS) & set(names):
+        raise UserError(f"{source} holds neither pretrain.py nor common.py; give the folder of your edited copies")
+    files, wanted = {}, list(_SCRIPTS)
+    for name in wanted:  # which grows by the modules that they import from beside them
+        if name not in names:
+            files[name] = (_ROOT / name).read_bytes()
+        else:
+            files[name] = (folder / name).read_bytes() if folder.is_dir() else git("show", f"{source}:./{name}")
+        imports = re.findall(r"^ *(?:import|from) (\w+)", files[name].decode(errors="replace"), re.M)
+        wanted += {f"{module}.py" for module in imports} & set(names) - set(wanted)
+    frozen = out / "code" / _digest(sorted(files.items()))
+    frozen.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        with common.write_atomically(frozen / name) as file:
+            file.write(text)
+    return frozen
+
+
+def _refuse(who: str, flags: Sequence[str], names: Sequence[str], why: str) -> None:
+    if given := _take(flags, *dict.fromkeys(names))[0]:
+        raise UserError(f"{who} cannot set {min(given)}: {why}")
+
+
+def _sides(args: argparse.Namespace) -> list[_Side]:
+    """The base, and then the variants."""
+    swept = [f"--{name}" for name, _ in args.sweep]
+    ours = [*_NOT_FOR_SIDES, *["--depth"] * bool(args.depths), *["--num-iterations"] * bool(args.flops)]
+    shared = "all sides share it, so it belongs in --base"
+    _refuse("--sweep", swept, ours, "compare.py decides that here")
+    _refuse("--sweep", swept, [*_ONLY_FOR_BASE, "--num-iterations"], shared)
+    sides: list[_Side] = []
+    for name, text in [("base", args.base), *args.variant]:
+        try:
+            flags = shlex.split(text)
+        except ValueError as error:
+            raise UserError(f"cannot read the flags of {name}: {error}") from None
+        source = flags.pop(0) if flags and not flags[0].startswith("-") else None
+        if sides:
+            _refuse(name, flags, _ONLY_FOR_BASE, shared)
+            _refuse(name, flags, swept, "--sweep would replace it")
+        else:
+            flags = _take(flags, "--depth")[1] if args.depths else flags
+        _refuse(name, flags, ours, "compare.py decides that here, so leave it out")
+        code = sides[0].code if sides and not source else _freeze(source or str(_ROOT), args.out)
+        sides.append(_Side(name, code, flags))
+    return sides
+
+
+# ---- Plans. Only a side's own pretrain.py knows what its flags mean, so we ask its dry run.
+
+
+class _Plan(NamedTuple):
+    depth: int
+    width: int
+    context: int
+    params: int
+    steps: int
+    batch: int
+    decay: float
+
+
+class _Arm(NamedTuple):
+    """A side at one size and one setting of the sweep. Its runs differ only in the seed."""
+
+    side: _Side
+    size: str  # a label, empty if there is only one
+    budget: float | None
+    setting: dict[str, str]
+    flags: list[str]
+    plan: _Plan
+    flops: float
+    folder: Path
+    notes: list[str]
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [self.side.name, self.size, " ".join(_words(self.setting))]))
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    return [str(word) for pair in flags.items() for word in pair]
+
+
+def _start(args: argparse.Namespace, side: _Side, flags: Sequence[str], **streams: Any) -> subprocess.Popen[str]:
+    command = [sys.executable, str(side.code / "pretrain.py"), *flags, "--data", str(args.data)]
+    env = os.environ | {"PYTHONSAFEPATH": ""}  # the script must find the common.py beside it
+    return subprocess.Popen(command, env=env, stderr=subprocess.STDOUT, text=True, errors="replace", **streams)
+
+
+def _last_words(output: str) -> str:
+    lines = output.strip().splitlines() or ["it printed nothing"]
+    return next((line[7:] for line in lines if line.startswith("error: ")), lines[-1])
+
+
+_PLAN = r"model: depth (\d+), width (\d+),.*context (\d+),.* (\d+) parameters\nplan: (\d+) steps of (\d+) .*decay (\S+)"
+
+
+def _dry_run(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> _Plan:
+    saved = side.code / f"plan_{_digest(args.fingerprint, flags)}.json"
+    if not saved.exists():
+        output = ""
+        with _start(args, side, [*flags, "--dry-run"], stdout=subprocess.PIPE) as process:
+            for line in process.stdout or ():
+                output += line
+                if line.startswith("step: "):  # all that follows is compiling
+                    process.kill()
+        if not (found := re.search(_PLAN, re.sub(r"(?<=\d),(?=\d)", "", output))):
+            raise UserError(f"{side.name} cannot run, so nothing was trained: {_last_words(output)}")
+        common.write_json(saved, [json.loads(number) for number in found.groups()])
+    return _Plan(*common.read_json(saved))
+
+
+def _measure(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> tuple[_Plan, float, float]:
+    """A plan, a step's FLOPs, and the factor on --weight-decay. Plans show few digits, so we ask for a huge one."""
+    flags = [*_take(flags, "--num-iterations")[1], "--target-flops", "1e30", "--weight-decay", "1e6"]
+    plan = _dry_run(args, side, flags)
+    return plan, 1e30 / plan.steps, plan.decay / 1e6
+
+
+def _ladder(args: argparse.Namespace, base: _Side) -> list[list[str]]:
+    """The base's flags at each depth. Widths are rounded up to whole heads, which can give two depths the same."""
+    flags = [*"--eval-every 0 --sample-every 0 --packing keep --eval-tokens 4194304".split(), *base.flags]
+    if not args.depths:
+        return [flags]
+    given = _take(flags, "--head-dim", "--aspect-ratio")[0]
+    for heads in ([], ["--head-dim", str(math.gcd(128, int(given.get("--aspect-ratio", 64))))]):
+        ladder = [[*heads, *flags, "--depth", str(depth)] for depth in args.depths]
+        widths = [_measure(args, base, flags)[0].width for flags in ladder]
+        if len(set(widths)) == len(widths):
+            if heads:
+                log(f"using {' '.join(heads)}, so that every depth has a width of its own")
+            return ladder
+    raise UserError(f"these depths get the widths {widths}; give a --head-dim that divides --aspect-ratio")
+
+
+def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budget: float | None) -> Iterator[_Arm]:
+    """Every side and setting at one size. They take the batch, the length and the decay from the base's plan."""
+    base = _dry_run(args, sides[0], [*shared, *["--target-flops", str(budget)] * bool(budget)])
+    shared = [*_take(shared, "--num-iterations")[1], "--total-batch-size", str(base.batch)]
+    _, base_step_flops, base_factor = _measure(args, sides[0], shared)
+    size = ", ".join([f"depth {base.depth}"] * bool(args.depths) + [f"{budget or 0:g} FLOPs"] * bool(budget))
+    for side, *values in itertools.product(sides, *(values for _, values in args.sweep)):
+        setting = {f"--{name}": value for (name, _), value in zip(args.sweep, values, strict=True)}
+        own = [*(side.flags if side is not sides[0] else []), *_words(setting)]
+        given, notes = _take(own, "--num-iterations", "--weight-decay")[0], []
+        plan, step_flops, factor = _measure(args, side, [*shared, *own])
+        pins: dict[str, Any] = {"--num-iterations": max(1, round(base.steps * base.batch / plan.batch))}
+        if "--num-iterations" in given:
+            pins["--num-iterations"] = _dry_run(args, side, [*shared, *own]).steps
+            notes.append("it sets its own length, so look at its tokens and FLOPs")
+        elif budget or args.same == "flops":
+            pins["--num-iterations"] = max(1, round((budget or base.steps * base_step_flops) / step_flops))
+        # A plan's decay suits the run that the model's size would get, and here the base's size sets the run.
+        scale = math.sqrt(plan.batch / base.batch)
+        resized = plan.params != base.params and not math.isclose(factor, base_factor * scale, rel_tol=0.01)
+        if resized and factor and "--weight-decay" not in given:
+            pins["--weight-decay"] = f"{base.decay * scale / factor:.4g}"
+            notes.append(f"it gets --weight-decay {pins['--weight-decay']}, which at its size equals the base's decay")
+        validation = _take(shared, "--packing", "--eval-tokens")[0]
+        whole = math.lcm(plan.context, base.context)
+        if plan.context != base.context and (
+            validation["--packing"] == "crop" or int(validation["--eval-tokens"]) % whole
+        ):
+            cure = f"give --base --packing keep, and --eval-tokens that are a multiple of {whole}"
+            raise UserError(f"with another context, {side.name} would validate on other tokens than the base; {cure}")
+        flags, plan = [*shared, *own, *_words(pins)], plan._replace(steps=pins["--num-iterations"])
+        key = _digest(side.code.name, args.fingerprint, _take(flags, *_ONLY_RECORDS)[1])
+        folder = args.out / "runs" / side.name / key
+        yield _Arm(side, size, budget, setting, flags, plan, plan.steps * step_flops, folder, notes)
+
+
+# ---- Runs
+
+
+def _is_done(arm: _Arm, seed: int) -> bool:
+    return any((arm.folder / f"seed_{seed}" / name).exists() for name in ("summary.json", "diverged.json"))
+
+
+def _outcome(arm: _Arm, seed: int) -> tuple[float, float]:
+    """A finished run's bits per byte and tokens per second, or nan if it diverged."""
+    if not (path := arm.folder / f"seed_{seed}" / "summary.json").exists():
+        return math.nan, math.nan
+    summary = common.read_json(path)
+    bpb = summary["last"]["val_bpb"]
+    return (bpb if math.isfinite(bpb) else math.nan), summary["tokens"] / summary["seconds"]
+
+
+def _bpb(arm: _Arm, seeds: range) -> np.ndarray:
+    return np.array([_outcome(arm, seed)[0] for seed in seeds])
+
+
+def _train(args: argparse.Namespace, arm: _Arm, seed: int, title: str) -> None:
+    folder = arm.folder / f"seed_{seed}"
+    common.lock_folder(folder, wait=True).close()  # a run may have outlived the compare.py that started it
+    flags, path = [*arm.flags, "--seed", str(seed), "--out", str(folder)], folder / "log.txt"
+    bar = common.progress(desc=title, bar_format="{desc}{postfix}", leave=False)
+    with bar, path.open("w") as file, _start(args, arm.side, flags, stdout=file) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                bar.set_postfix_str("".join(re.findall("^step .*left$", path.read_text(errors="replace"), re.M)[-1:]))
+        finally:
+            process.terminate()  # if we are being stopped, the run saves first
+            process.wait()
+    if process.returncode:
+        cause = _last_words(path.read_text(errors="replace"))
+        if not re.search("the loss is (nan|-?inf)|no longer finite", cause):
+            raise UserError(
+                f"{arm.label}, seed {seed}, ended with status {process.returncode}: {cause}\n"
+                f"Its output is in {path}. The finished runs are kept, and the same command carries on."
+            )
+        common.write_json(folder / "diverged.json", cause)
+    bpb = _outcome(arm, seed)[0]
+    log(f"{title}: {'diverged' if math.isnan(bpb) else f'{bpb:.4f} bits per byte'}")
+
+
+def _to_do(arms: Sequence[_Arm], seeds: range) -> list[tuple[_Arm, int]]:
+    """Seed by seed, so that a broken side shows early."""
+    return [(arm, seed) for seed in seeds for arm in arms if not _is_done(arm, seed)]
+
+
+def _train_all(args: argparse.Namespace, runs: list[tuple[_Arm, int]], word: str) -> None:
+    for number, (arm, seed) in enumerate(runs, 1):
+        _train(args, arm, seed, f"{word} {number}/{len(runs)}: {arm.label}, seed {seed}")
+
+
+def _choose(sweep: list[_Arm], seeds: range) -> _Arm:
+    return min(sweep, key=lambda arm: np.nan_to_num(_bpb(arm, seeds), nan=math.inf).mean() if seeds else 0)
+
+
+def _describe_cost(sweeps: list[list[_Arm]], sweep_seeds: range, seeds: range) -> str:
+    runs, total = [], 0
+    for sweep in sweeps:
+        tuning = _to_do(sweep, sweep_seeds)
+        # Until a sweep has finished, its dearest setting stands for the one that it will choose.
+        chosen = max(sweep, key=lambda arm: arm.flops) if tuning else _choose(sweep, sweep_seeds)
+        runs += tuning + ([(chosen, seed) for seed in seeds] if tuning else _to_do([chosen], seeds))
+        total += len(sweep) * len(sweep_seeds) + len(seeds)
+    flops = sum(arm.flops for arm, _ in runs)
+    return f"{len(runs)} runs to train, with {flops:.3g} FLOPs; {total - len(runs)} of the {total} are done"
+
+
+# ---- Results. A row is a side at one size, with the setting that its sweep chose.
+
+_Row = dict[str, Any]
+
+
+def _row(args: argparse.Namespace, sweep: list[_Arm], sweep_seeds: range, seeds: range) -> _Row:
+    arm = _choose(sweep, sweep_seeds)
+    bpb, speeds = np.array([_outcome(arm, seed) for seed in seeds]).T
+    notes = list(arm.notes)
+    for tried, tried_seeds in [(arm, seeds), *((other, sweep_seeds) for other in sweep)]:
+        if lost := [str(seed) for seed in tried_seeds if math.isnan(_outcome(tried, seed)[0])]:
+            notes.append(" ".join(["it diverged on seed", ", ".join(lost), *_words(tried.setting)]))
+    for name, values in args.sweep:
+        with contextlib.suppress(ValueError):  # words have no order, and so no edge
+            if float(chosen := arm.setting[f"--{name}"]) in (min(map(float, values)), max(map(float, values))):
+                notes.append(f"its best --{name}, {chosen}, is at the edge of the sweep, so a wider one may do better")
+    return {
+        "side": arm.side.name,
+        "size": arm.size,
+        "depth": arm.plan.depth,
+        "budget": arm.budget,
+        "setting": " ".join(_words(arm.setting)),
+        "bpb": bpb.tolist(),
+        "params": arm.plan.params,
+        "tokens": arm.plan.steps * arm.plan.batch,
+        "flops": arm.flops,
+        "tokens_per_s": float(np.nanmedian(speeds)) if np.isfinite(speeds).any() else None,
+        "sweep": {" ".join(one.setting.values()): _bpb(one, sweep_seeds).mean() for one in sweep if sweep_seeds},
+        "notes": notes,
+        "code": str(arm.side.code),
+        "flags": arm.flags,
+        "folder": str(arm.folder),
+    }
+
+
+def _judge(sides: dict[str, list[_Row]], is_ladder: bool) -> None:
+    """Add to each variant's rows how they compare with the base's."""
+    base, *variants = sides.values()
+    claims = len(variants) * len(base)
+    flops, curve = (np.array([row[key] for row in base]) for key in ("flops", "bpb"))
+    for rows in variants:
+        for at, row in enumerate(rows):
+            found = verdicts.difference(curve[at], np.array(row["bpb"]), claims)
+            recipes = [(one["code"], _take(one["flags"], *_ONLY_SPEED, *_ONLY_RECORDS)[1]) for one in (row, base[at])]
+            if recipes[0] == recipes[1]:  # one test in twenty would call even this
+                found = verdicts.Difference(found.difference, found.interval)
+                row["notes"].append("its code and its recipe are the base's, so only rounding and speed can differ")
+            row |= found._asdict()
+            if is_ladder:
+                gain = verdicts.multiplier(flops, curve, at, row["flops"], np.array(row["bpb"]), claims)
+                row["multiplier"], row["multiplier_interval"] = gain or (None, None)
+                if not gain:
+                    row["notes"].append("no multiplier, as the base's curve does not fall steadily to its score")
+
+
+def _best_sizes(rows: list[_Row], claims: int) -> dict[str, Any]:
+    """One side's iso-FLOP fits."""
+    fits = []
+    for budget in sorted({row["budget"] for row in rows}):
+        curve = [row for row in rows if row["budget"] == budget and not np.isnan(row["bpb"]).any()]
+        sizes, bpb = (np.array([row[key] for row in curve]) for key in ("params", "bpb"))
+        params, interval = verdicts.best_size(sizes, bpb, claims) or (None, None)
+        depth = min(curve, key=lambda row: np.mean(row["bpb"]))["depth"] if curve else None
+        fits.append({"flops": budget, "params": params, "interval": interval, "best_depth_tried": depth})
+    found = {fit["flops"]: fit["params"] for fit in fits if fit["params"]}
+    return {"budgets": fits, "exponent": verdicts.growth([*found], [*found.values()]) if len(found) > 1 else None}
+
+
+# ---- The report
+
+
+def _show(value: float | None, form: str, interval: Sequence[float] | None = None) -> str:
+    shown = "" if value is None or math.isnan(value) else format(value, form)
+    return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    """Markdown that also lines up in a terminal. Empty columns are left out."""
+    columns = [[name, *(row[name] for row in rows)] for name in rows[0] if any(row[name] for row in rows)]
+    columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    lines = [*zip(*columns, strict=True)]
+    lines.insert(1, tuple("-" * len(column[0]) for column in columns))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cells(row: _Row) -> dict[str, str]:
+    verdict = row.get("verdict", "")
+    if seeds := row.get("seeds_needed"):
+        verdict += f"; {'about' if seeds < verdicts.MOST_SEEDS else 'at least'} {seeds} seeds"
+    return {
+        "Size": row["size"],
+        "Side": row["side"],
+        "Best setting": row["setting"],
+        "Bits per byte": "diverged" if np.isnan(row["bpb"]).all() else f"{np.nanmean(row['bpb']):.4f}",
+        "Difference (95%)": _show(row.get("difference"), "+.4f", row.get("interval")),
+        "Verdict": verdict,
+        "Compute multiplier": _show(row.get("multiplier"), ".2f", row.get("multiplier_interval")),
+        "Parameters": f"{row['params']:,}",
+        "Tokens": f"{row['tokens']:,}",
+        "FLOPs": f"{row['flops']:.3g}",
+        "Tokens/s": _show(row["tokens_per_s"], ",.0f"),
+    }
+
+
+def _describe(rows: list[_Row], fits: dict[str, Any], seeds: int) -> str:
+    notes = [f"- {row['side']}{row['size'] and ' at '}{row['size']}: {note}." for row in rows for note in row["notes"]]
+    parts = [_table([_cells(row) for row in rows])]
+    if fits:
+        best = [
+            {
+                "Side": name,
+                "FLOPs": f"{fit['flops']:g}",
+                "Best depth tried": _show(fit["best_depth_tried"], "d"),
+                "Best parameters (95%)": _show(fit["params"], ",.0f", fit["interval"]) or "not between these depths",
+            }
+            for name, side in fits.items()
+            for fit in side["budgets"]
+        ]
+        parts.append(_table(best))
+        exponents = {name: side["exponent"] for name, side in fits.items() if side["exponent"] is not None}
+        notes += [f"- {name}: the best size grows as FLOPs^{exponent:.2f}." for name, exponent in exponents.items()]
+    legend = f"Seeds: {seeds}. A negative difference is better. The differences' intervals hold together at 95%."
+    return "\n\n".join(filter(None, [*parts, "\n".join(notes), legend]))
+
+
+def _plot(sides: dict[str, list[_Row]], path: Path) -> str:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return "For plots, run `pip install matplotlib` and then the same command."
+    base = sides["base"]
+    judged = [row for rows in sides.values() for row in rows if row.get("difference") is not None]
+    titles = ["Difference from the base"] * bool(judged) + ["Sweep"] * bool(base[0]["sweep"])
+    titles += ["Scaling"] * (len(base) > 1)
+    if not titles:
+        return ""
+    figure = Figure(figsize=(5.5 * len(titles), max(3.2, 0.3 * len(judged))), layout="constrained")
+    panels = {title: figure.add_subplot(1, len(titles), at, title=title) for at, title in enumerate(titles, 1)}
+    for number, (name, rows) in enumerate(sides.items()):
+        color = f"C{number % 10}"
+        for row in rows:
+            label = f"{name} {row['size']}"
+            if row in judged:
+                axes, gaps = panels["Difference from the base"], np.subtract(row["bpb"], base[rows.index(row)]["bpb"])
+                axes.plot(gaps, [label] * len(gaps), "|", color=color)
+                half = row["interval"] and row["interval"][1] - row["difference"]
+                axes.errorbar(row["difference"], label, xerr=half, fmt="o", color=color)
+                axes.axvline(0, color="black", lw=0.8)
+                axes.set(xlabel="bits per byte: each seed, the mean and its interval", ylim=(len(judged) - 0.5, -0.5))
+            if row["sweep"]:
+                panels["Sweep"].plot([*row["sweep"]], [*row["sweep"].values()], "o-", color=color, label=label)
+                panels["Sweep"].set(xlabel=" ".join(row["setting"].split()[::2]), ylabel="bits per byte")
+        for budget in dict.fromkeys(row["budget"] for row in rows if len(rows) > 1):
+            key, label = ("params", f"{name}, {budget:g} FLOPs") if budget else ("flops", name)
+            points = [(row[key], np.mean(row["bpb"])) for row in rows if row["budget"] == budget]
+            panels["Scaling"].plot(*zip(*points, strict=True), "o-", color=None if budget else color, label=label)
+            panels["Scaling"].set(xscale="log", xlabel="parameters" if budget else "FLOPs", ylabel="bits per byte")
+    for axes in panels.values():
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(frameon=False, fontsize="small")
+    figure.savefig(path, dpi=100)
+    return f"![{', '.join(titles)}]({path.name})"
+
+
+def _report(args: argparse.Namespace, rows: list[_Row]) -> None:
+    sides = {row["side"]: [other for other in rows if other["side"] == row["side"]] for row in rows}
+    _judge(sides, is_ladder=len(args.depths) > 1 and not args.flops)
+    claims = len(sides) * len(args.flops)
+    fits = {name: _best_sizes(rows, claims) for name, rows in sides.items() if args.flops and args.depths}
+    text = _describe(rows, fits, args.seeds)
+    print(text)
+    variants = {name: rows[-1] | {"sizes": rows} for name, rows in sides.items()}  # the largest size speaks for a side
+    results = {"seeds": args.seeds, "base": variants.pop("base"), "variants": variants, "iso_flops": fits}
+    common.write_json(args.out / "results.json", json.loads(json.dumps(results), parse_constant=lambda nan: None))
+    page = f"# Comparison\n\n```sh\n{args.command}\n```\n\n{text}\n\n{_plot(sides, args.out / 'report.png')}\n"
+    with common.write_atomically(args.out / "report.md") as file:
+        file.write(page.encode(errors="replace"))
+    log(f"report.md and results.json are in {args.out}")
+
+
+# ---- The command
+
+
+def _named(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"(\w[\w.+-]{0,99})=(.+)", text, re.S)):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, with letters, digits and . + - _ in the name: {text!r}")
+    return found[1], found[2]
+
+
+def _parse_args(argv: Sequence[str]) -> argparse.Namespace:
+    parser, count = common.Parser(__doc__), common.at_least(1)
+    parser.flag("--data", Path, None, "a tokens folder from tok.py", required=True)
+    parser.flag("--out", Path, None, "the folder to write, or to carry on in", required=True)
+    parser.flag("--base", str, None, "the side that the others add to, and are compared with", required=True)
+    parser.flag("--variant", _named, [], "a side to judge; repeat it for more", action="append", metavar="NAME=SIDE")
+    parser.flag("--seeds", count, 4, "runs of each side; a verdict takes at least 2")
+    parser.flag("--same", str, "tokens", "what every side gets as much of as the base", choices=["tokens", "flops"])
+    about = "give each side its best value of a flag; repeat it for a grid"
+    parser.flag("--sweep", _named, [], about, action="append", metavar="FLAG=A,B,C")
+    parser.flag("--sweep-seeds", count, 1, "runs of each value, on seeds that the verdict does not use")
+    parser.flag("--depths", count, [], "compare at each depth, and find the compute multiplier", nargs="+")
+    parser.flag("--flops", common.at_least(1, float), [], "train every depth for each of these budgets", nargs="+")
+    parser.add_argument("--dry-run", action="store_true", help="check the sides and print the cost, but train nothing")
+    args = parser.parse_args(argv)
+    if not (args.variant or args.sweep or args.depths or args.flops):
+        parser.error("there is nothing to compare; add --variant, --sweep, --depths or --flops")
+    for names in (["base", *(name for name, _ in args.variant)], [name for name, _ in args.sweep]):
+        if repeated := [name for name in names if names.count(name) > 1]:
+            parser.error(f"the name {repeated[0]} is taken; use each once")
+    args.sweep = [(name, [*dict.fromkeys(values.split(","))]) for name, values in args.sweep]
+    args.depths, args.flops = sorted(set(args.depths)), sorted(set(args.flops))
+    args.command = shlex.join(["python", "tools/compare.py", *argv])
+    args.fingerprint = [common.Corpus(args.data, split).fingerprint for split in ("train", "val")]
+    return args
+
+
+def main(argv: Sequence[Any] | None = None) -> None:
+    args = _parse_args([str(word) for word in (sys.argv[1:] if argv is None else argv)])
+    seeds = range(args.seeds)
+    sweep_seeds = range(_FIRST_SWEEP_SEED, _FIRST_SWEEP_SEED + args.sweep_seeds * bool(args.sweep))
+    with common.lock_folder(args.out):
+        sides = _sides(args)
+        log("checking every side's flags")
+        sizes = itertools.product(args.flops or [None], _ladder(args, sides[0]))
+        arms = [arm for budget, flags in sizes for arm in _arms(args, sides, flags, budget)]
+        sweeps = [list(sweep) for _, sweep in itertools.groupby(arms, lambda arm: (arm.size, arm.side.name))]
+        log(_describe_cost(sweeps, sweep_seeds, seeds))
+        if not args.dry_run:
+            _train_all(args, _to_do(arms, sweep_seeds), "sweep")
+            _train_all(args, _to_do([_choose(sweep, sweep_seeds) for sweep in sweeps], seeds), "run")
+            _report(args, [_row(args, sweep, sweep_seeds, seeds) for sweep in sweeps])
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as Ctrl-C does
+    common.run_script(main)
