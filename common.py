@@ -29,6 +29,7 @@ import fcntl
 import functools
 import gzip
 import hashlib
+import importlib.util
 import io
 import itertools
 import json
@@ -53,6 +54,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 from urllib.parse import urlsplit
@@ -3106,19 +3108,145 @@ class Conversation(NamedTuple):
     letters: tuple[str, ...] = ()  # the options, in multiple choice
 
 
-_MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
+class Record(Conversation):
+    """A conversation that keeps the record that it came from, for a user's reward."""
+
+    row: dict[str, Any]
+    where: str
+
+
+# ---- Grading
+
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# Two measures that differ make an answer wrong. Any other word after a number only says what is counted.
+_MEASURES = (
+    "mm|millimet(?:er|re)s? cm|centimet(?:er|re)s? km|kilomet(?:er|re)s? m|met(?:er|re)s? inch(?:es)? ft|feet|foot "
+    "yards? miles? mg|milligrams? kg|kilograms? g|grams? lbs?|pounds? ml|millilit(?:er|re)s? l|lit(?:er|re)s? "
+    "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? am pm"
+).split()
+_QUANTITY = re.compile(
+    rf"""(?P<sign>(?<![a-z\d)}}])[-+])? [$€£¥]? (?P<late_sign>(?<=[$€£¥])-)?
+    (?: (?:(?P<whole>\d+)\ )? (?P<over>\d+) \ ?/\ ? (?P<under>\d+) (?!\.?\d)
+      | (?P<digits> \d+(?:,\d{{3}}(?!\d))*(?:\.\d+)? | (?<![\w.])\.\d+ )
+        (?: (?:e|\ ?[x×*]\ ?10\^) (?P<tens>[-+]?\d{{1,3}}) | \^ (?P<power>-?\d{{1,3}}) )? )
+    (?:\ (?P<scale>{"|".join(_SCALES)})\b)?
+    (?: (?P<percent>\ ?%|\ percent\b) | \ ?(?P<measure>(?:{"|".join(_MEASURES)})\b)(?:\^[23])? | ° )?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+# What stands before or after a number that is only a piece of an expression.
+_JOINED_BEFORE = re.compile(r"(?:(?:[\d)}π]|\b[a-z]) ?(?:[-+*/^×÷]|\*\*) ?[$(]?|[a-z\d_^{√/]|\d[,:.]|sqrt ?\()$", re.I)
+_JOINED_AFTER = re.compile(r"[a-z_^{}²³]| ?(?:π|√|\\[a-z])| ?[-+*/×÷] ?(?:[(\\]|[a-z]\b)", re.IGNORECASE)
+_FROM_LATEX = (
+    (r"\\(?:text|mathrm|mbox|textbf)\{([^{}]*)\}", r"\1"),
+    (r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r" \1\2/\3\4"),
+    (r"\^\{?\\circ\}?", "°"),
+    (r"\^\{(-?\d+)\}", r"^\1"),
+    (r"\\times|\\cdot", "×"),
+    (r"\\([$%])|\{(,)\}|\\[!,()\[\]]", r"\1\2"),
+    (r"\u2212", "-"),
+    (r"(?<![\d ])(-) (?=\d+/)|( ) +", r"\1\2"),
+)
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _FROM_LATEX:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _boxed(text: str) -> str | None:
+    """What the last \\boxed{} holds."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depths = itertools.accumulate((char == "{") - (char == "}") for char in rest)
+    return next((rest[:at] for at, depth in enumerate(depths) if found and depth < 0), None)
+
+
+def _alone(text: str) -> re.Match[str] | None:
+    """The number that is all of a text, but for its unit."""
+    text = re.sub(r"^[a-z] ?= ?", "", _plain(text).lstrip("$ \n").rstrip("$. \n"))
+    found = _QUANTITY.match(text)
+    return found if found and re.fullmatch(r"(?: \(?(?!pi\b)[a-z]{2,}\)?){0,3}", text[found.end() :]) else None
+
+
+def _whole(found: re.Match[str] | None) -> re.Match[str] | None:
+    """A number, unless it is a fragment of an expression."""
+    if not found:
+        return None
+    before, after = found.string[max(0, found.start() - 9) : found.start()], found.string[found.end() :]
+    is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after) or re.match(r" ?[-+*/×÷] ?\d", after)
+    return None if is_joined or (found["sign"] and re.search(r"\d $", before)) else found
+
+
+def _value(found: re.Match[str]) -> Fraction:
+    if found["digits"]:
+        value = Fraction(found["digits"].replace(",", "")) ** int(found["power"] or 1)
+    else:
+        value = int(found["whole"] or 0) + Fraction(int(found["over"]), int(found["under"]))
+    value *= Fraction(10) ** int(found["tens"] or 0) * _SCALES.get(str(found["scale"]).lower(), 1)
+    return -value if "-" in (found["sign"], found["late_sign"]) else value
+
+
+def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
+    measures = [found["measure"].lower() for found in (one, other) if found["measure"]]
+    if not any(all(re.fullmatch(kind, measure) for measure in measures) for kind in _MEASURES):
+        return False
+    try:  # 50% is both 50 and 0.5
+        values = [_value(found) for found in (one, other)]
+    except (ZeroDivisionError, ValueError):
+        return False
+    shares = [value / 100 if found["percent"] else value for value, found in zip(values, (one, other), strict=True)]
+    return values[0] == values[1] or shares[0] == shares[1]
+
+
+def _reference(answer: str) -> tuple[str, Any]:
+    """The rule that an answer's form picks, and what that rule compares with."""
+    marked = re.search(r"#### *(.+)$", answer.strip())
+    if marked and (number := _alone(marked[1])):
+        return "marked", number
+    final = _boxed(answer) or (marked[1] if marked else answer.strip())
+    if number := _alone(final):
+        return "number", number
+    is_formula = re.search(r"[\\^]|\d[a-z]\b|[\d)] ?[-+*/=] ?[a-z(]|\b[a-z] ?[-+*/=] ?\w\b|^[(\[].*\d", final)
+    is_prose = final == answer.strip() and re.search(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", final)
+    return ("symbolic" if is_formula and not is_prose and importlib.util.find_spec("math_verify") else "words"), final
+
+
+def grading_rule(answer: str) -> str:
+    """How `is_correct` takes this answer: "marked" as in GSM8K, "number", "symbolic" or "words"."""
+    return _reference(answer)[0]
 
 
 def is_correct(reply: str, answer: str) -> bool:
-    """Grade what a reply says. The form of the answer picks the rule."""
-    if expected := _MARKED_NUMBER.search(answer):  # GSM8K: the first marked number, compared as text
-        found = _MARKED_NUMBER.search(reply)
-        return found is not None and found[1].replace(",", "") == expected[1].replace(",", "")
-    if _NUMBER.fullmatch(answer.strip()):  # a bare number: the reply's last one, compared by value
-        numbers = [answer, *_NUMBER.findall(reply.replace("\u2212", "-").replace("-$", "-"))[-1:]]
-        return len(numbers) == 2 and len({Decimal(number.replace(",", "")) for number in numbers}) == 1
-    return reply.casefold().rstrip(". \n").split() == answer.casefold().rstrip(". \n").split()
+    """Grade what a reply says, by its value where it has one. The form of the answer picks the rule."""
+    (rule, expected), boxed = _reference(answer), _boxed(reply)
+    if rule in ("marked", "number"):
+        _, mark, rest = _plain(reply).partition("#### ")
+        if rule == "marked":
+            found = _whole(_QUANTITY.match(rest.lstrip())) if mark else None
+        else:
+            found = _alone(boxed) if boxed else _whole([None, *_QUANTITY.finditer(_plain(reply))][-1])
+        return bool(found and _same_quantity(found, expected))
+
+    def words(text: str) -> list[str]:
+        return text.casefold().rstrip(". \n").strip("$").split()
+
+    if words(expected) in (words(reply), words(boxed or reply)) or words(reply) == words(answer):
+        return True
+    if rule == "symbolic":
+        import math_verify
+
+        said = (
+            f"\\boxed{{{boxed}}}"
+            if boxed
+            else reply
+            if "$" in reply
+            else f"${reply.rstrip('. ').rpartition(' is ')[2]}$"
+        )
+        return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(said))
+    return False
+
+
+# ---- Building conversations
 
 
 def _with_calls(reply: str, is_call: Callable[[str, str], bool] = lambda *_: True) -> list[dict[str, Any]]:
@@ -3167,7 +3295,9 @@ _PAIRS += itertools.product(_NAMES_OF["prompt"], _NAMES_OF["answer"])
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 
-Fields = dict[str, list[str]]  # from --fields: the columns for "system", "prompt", "answer" and "ignore"
+# From --fields: the columns for "system", "prompt", "answer" and "ignore". No columns for "answer" means that only
+# the prompts are wanted, each as a `Record`.
+Fields = dict[str, list[str]]
 
 
 def _as_text(value: Any, name: str) -> str:
@@ -3200,12 +3330,13 @@ class _Reader:
         self._fields = fields or {}
         self._missing = set(itertools.chain(*self._fields.values()))  # until a record has them
         self.columns = self._missing.union(*_NAMES_OF.values()) - set(self._fields.get("ignore", ()))
+        self.prompts_only = self._fields.get("answer") == []
         self._unused: dict[str, None] = {}
         self._counts: Counter[str] = Counter()
 
     def notices(self) -> list[str]:
         found = [f"{count:,} {what}" for what, count in self._counts.items()]
-        if self._unused:
+        if self._unused and not self.prompts_only:
             found.append(f"not used: {', '.join(self._unused)}. --fields can put a row's field to use")
         return found + [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
 
@@ -3213,6 +3344,8 @@ class _Reader:
         """None for a record with nothing to train on. Raises ValueError, naming what is wrong."""
         row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
         is_trained = self._open(row, "the record")
+        if self.prompts_only:
+            row = {key: value for key, value in row.items() if key not in _NAMES_OF["answer"]} | {"answer": "(none)"}
         turns, answer, letters = self._turns(row)
         system = _take(row, _NAMES_OF["system"])
         messages = self._messages([*_history(_take(row, _NAMES_OF["history"]) or []), *turns], system)
@@ -3385,7 +3518,11 @@ def _parse_records(
     for where, record in records:
         count += 1
         try:
-            yield from filter(None, [parse(record)])
+            found = parse(record)
+            if found and getattr(parse, "prompts_only", False):
+                found = Record(*found)
+                found.row, found.where = record if isinstance(record, dict) else {"messages": record}, where
+            yield from filter(None, [found])
         except (LookupError, TypeError, ValueError) as error:
             problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
             if not lenient:
@@ -3406,7 +3543,8 @@ def _conversation_files(source: Source) -> list[Path]:
 
 
 def _read_conversations(source: Source, reader: _Reader) -> list[Conversation]:
-    records = (found for file in _conversation_files(source) for found in read_records(file, columns=reader.columns))
+    columns = None if reader.prompts_only else reader.columns
+    records = (found for file in _conversation_files(source) for found in read_records(file, columns=columns))
     rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
     for notice in reader.notices():
         log(f"{source.name}: {notice}")

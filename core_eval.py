@@ -17,6 +17,7 @@ import platform
 import random
 import re
 import secrets
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -377,6 +378,12 @@ def _test_source(name: str) -> str:
     return name
 
 
+def _matches_as_text(reply: str, problem: common.Conversation) -> bool:
+    """nanochat's rule for GSM8K, kept so that scores compare: the first marked number, character for character."""
+    found, expected = (re.search(r"#### (-?[0-9.,]+)", text) for text in (reply, problem.answer))
+    return bool(found and expected and found[1].replace(",", "") == expected[1].replace(",", ""))
+
+
 def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) -> _Job:
     name = _test_source(name)
     source = common.parse_source(name)
@@ -407,10 +414,11 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
     def write(model: common.Model) -> _Result:
         def grade(at: int) -> list[bool]:
             texts, problem = [tokenizer.spoken(reply.tokens) for reply in replies[at]], problems[at]
-            return [_solves(text, problem) if is_code else common.is_correct(text, problem.answer) for text in texts]
+            own_rule = {"humaneval": _solves, "gsm8k": _matches_as_text}.get(source.name)
+            return [own_rule(text, problem) if own_rule else common.is_correct(text, problem.answer) for text in texts]
 
         replies = common.generate(model, prompts, sampling, args.num_samples)
-        rates = common.pass_rates(list(common.parallel_map(grade, range(len(problems)))))
+        rates = common.pass_rates(list((common.parallel_map if is_code else map)(grade, range(len(problems)))))
         cut = sum(reply.tokens[-1] not in tokenizer.special.ends for group in replies for reply in group)
         standard = temperature == 0 and args.max_new_tokens == _MAX_NEW_TOKENS
         return result(model, rates["pass@1"], standard=standard, cut=cut, pass_at=rates if len(rates) > 1 else None)
@@ -448,6 +456,7 @@ class _Mean(NamedTuple):
     key: str  # in the JSON file
     label: str
     value: float
+    margin: float  # half of its 95% interval
 
 
 def _means(results: dict[str, _Result]) -> list[_Mean]:
@@ -465,7 +474,8 @@ def _means(results: dict[str, _Result]) -> list[_Mean]:
             key, title = f"{key}_partial", f"{title} (partial: {', '.join(gaps)})"
         elif any(name in _CORE and result.total != _CORE[name].rows for name, result in ran.items()):
             title = f"{title} (on a bundle of {total:,} rows, not the published one)"
-        means.append(_Mean(key, title, core_score({name: result.value for name, result in ran.items()})))
+        margin = math.hypot(*(np.ptp(_interval(ran[name])) / 2 / (1 - _BASELINES[name]) for name in ran)) / len(ran)
+        means.append(_Mean(key, title, core_score({name: result.value for name, result in ran.items()}), margin))
     return means
 
 
@@ -488,23 +498,47 @@ def _remarks(result: _Result) -> str:
     return "; ".join(remarks + [f"{count:,} {what}" for what, count in counts.items() if count])
 
 
-def _score_table(columns: dict[str, dict[str, _Result]]) -> str:
+def _interval(result: _Result, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's, for an accuracy: 95% by default."""
+    share, pull = result.value, z * z / result.rows
+    middle, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull * pull / 4)
+    return max(0, (middle - reach) / (1 + pull)), min(1, (middle + reach) / (1 + pull))
+
+
+def _falls(columns: dict[str, dict[str, _Result]]) -> dict[tuple[str, str], str]:
+    """By column and task: the scores that fell by more than their noise, allowing for how many are compared."""
+    falls = {}
+    for (earlier, before), (later, after) in itertools.pairwise(columns.items()):
+        names = [name for name in after if name != "bpb" and name in before and before[name].rows == after[name].rows]
+        for name in names:
+            was, now, z = before[name], after[name], statistics.NormalDist().inv_cdf(1 - 0.025 / len(names))
+            noise = math.hypot(was.value - _interval(was, z)[0], _interval(now, z)[1] - now.value)  # Newcombe's
+            if was.value - now.value > noise:
+                change = f"from {was.value:.3f} after {earlier} to {now.value:.3f} after {later}"
+                falls[later, name] = f"{name} fell {change}, by more than its noise of {noise:.3f}"
+    return falls
+
+
+def _score_table(columns: dict[str, dict[str, _Result]], *, intervals: bool = False) -> str:
     """Tasks down and models across, beside GPT-2's published scores, and then remarks."""
-    cells: dict[str, dict[str, float]] = {}
-    remarks = ""
+    cells: dict[str, dict[str, str]] = {}
+    falls = _falls(columns)
+    remarks = "".join(f"\n- **{fall}**" for fall in falls.values())
     for column, results in columns.items():
         for name, result in results.items():
-            cells.setdefault(name, {})[column] = result.value
+            interval = " ({:.3f} to {:.3f})".format(*_interval(result)) if intervals and name != "bpb" else ""
+            mark = " **fell**" * ((column, name) in falls)
+            cells.setdefault(name, {})[column] = f"{result.value:.4f}{interval}{mark}"
             if remark := _remarks(result):
                 remarks += f"\n- {column}, {name}: {remark}" if len(columns) > 1 else f"\n- {name}: {remark}"
     for column, results in columns.items():
         for mean in _means(results):
-            cells.setdefault(mean.label, {})[column] = mean.value
+            cells.setdefault(mean.label, {})[column] = f"{mean.value:.4f}" + f" (± {mean.margin:.3f})" * intervals
     published = {name: (task.gpt2, task.gpt2_xl) for name, task in _CORE.items()} | {"CORE": _GPT2_CORE}
     rows = [["Task", *columns, "GPT-2", "GPT-2 XL"]]
     for name, found in cells.items():
-        values = [*map(found.get, columns), *published.get(name, (None, None))]
-        rows.append([name, *("" if value is None else f"{value:.4f}" for value in values)])
+        others = [f"{value:.4f}" for value in published[name]] if name in published else ["", ""]
+        rows.append([name, *(found.get(column, "") for column in columns), *others])
     return f"{_markdown_table(rows)}\n{remarks}".rstrip()
 
 
@@ -611,7 +645,8 @@ def _read_stage(folder: Path) -> _Stage:
 def _plots(run: Path, stages: dict[str, _Stage]) -> str:
     """A panel for each stage and metric, since the stages' data and step counts differ."""
     panels = []
-    for key, title in (("loss", "training loss"), ("val_bpb", "validation bits per byte"), ("reward", "mean reward")):
+    titles = {"loss": "training loss", "val_bpb": "validation bits per byte", "reward": "mean reward"}
+    for key, title in (titles | {"keep_bpb": "bits per byte on what it keeps"}).items():
         # RL's loss is weighted by advantages, so it says nothing about progress.
         panels += [
             (name, title, [key]) for name in stages if stages[name].series(key) and (name, key) != ("rl", "loss")
@@ -684,7 +719,9 @@ def _report(run: Path) -> None:
         parts += [f"## Before and after {name}", _markdown_table(rates)] if stage.pass_keys else []
 
     scored = {name: stage.results for name, stage in stages.items() if stage.results}
-    parts += ["## Scores", *([_score_table(scored)] if scored else [])]
+    parts += ["## Scores", *(["With 95% intervals.", _score_table(scored, intervals=True)] if scored else [])]
+    for fall in _falls(scored).values():
+        common.log(f"warning: {fall}")
     if not any(task in _CORE for results in scored.values() for task in results):
         command = f"python core_eval.py --from {run / 'base'} --tasks core --json {run / 'base' / 'eval.json'}"
         parts.append("CORE was not run. This downloads its tasks, runs them and adds them here:")

@@ -1,15 +1,24 @@
 """Train a chat model on rewards: sample several replies to each question, and move towards the better ones.
 
 This is on-policy REINFORCE with each question's mean reward as the baseline. Every step samples from the weights that
-it updates, so it needs no importance ratio, no clipping and no reference model.
+it updates, so it needs no importance ratio, no clipping and no reference model. Nothing in that holds the model to what
+it knew, so --keep adds some conversations to each step, which are trained as in SFT.
 
     python rl.py --from runs/gpu/sft --out runs/gpu/rl
-    python rl.py --from runs/demo/sft --out runs/mine/rl --data questions.jsonl --max-new-tokens 32
+    python rl.py --from runs/demo/sft --out runs/mine/rl --data questions.jsonl --keep identity spelling
+    python rl.py --from runs/demo/sft --out runs/mine/rl --data prompts.jsonl --reward my_rewards.py:short
 """
 
 import argparse
+import itertools
 import math
-from collections.abc import Sequence
+import numbers
+import runpy
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,21 +26,23 @@ import common
 from common import Conversation, Reply, UserError, log
 
 _RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
+_PATIENCE = 5  # steps with no signal before a warning
+_Judge = Callable[[Conversation, list[int]], float]  # gives the reward for a reply's tokens
 
 
 def reward(problem: Conversation, reply: str) -> float:
-    """How good a reply is. To train for something else, change this. pass@k counts rewards of 1 or more."""
+    """How good a reply is. For something else, change this or give --reward. pass@k counts rewards of 1 or more."""
     return float(common.is_correct(reply, problem.answer))
 
 
 def _roll_out(
-    model: common.Model, problems: Sequence[Conversation], sampling: common.Sampling, samples: int
+    model: common.Model, judge: _Judge, problems: Sequence[Conversation], sampling: common.Sampling, samples: int
 ) -> list[tuple[list[int], list[Reply], list[float]]]:
     """For each problem: its prompt, the sampled replies, and their rewards."""
     prompts = [model.tokenizer.prompt(problem.messages[:-1]) for problem in problems]
     groups = common.generate(model, prompts, sampling, samples)
     return [
-        (prompt, replies, [reward(problem, model.tokenizer.spoken(reply.tokens)) for reply in replies])
+        (prompt, replies, [judge(problem, reply.tokens) for reply in replies])
         for problem, prompt, replies in zip(problems, prompts, groups, strict=True)
     ]
 
@@ -44,6 +55,15 @@ def _rollout_rows(prompt: list[int], replies: list[Reply], rewards: list[float])
         [common.Example(np.array(prompt + reply.tokens), np.array([False] * len(prompt) + reply.sampled), advantage)]
         for reply, advantage in zip(replies, advantages, strict=True)
     ]
+
+
+def _health(rollouts: list[tuple[list[int], list[Reply], list[float]]], special: common.Special) -> dict[str, float]:
+    """The mean reward, the share of replies that hit the limit, and the share of questions that teach nothing."""
+    return {
+        "reward": float(np.mean([rewards for _, _, rewards in rollouts])),
+        "cut_off": float(np.mean([[r.tokens[-1] not in special.ends for r in replies] for _, replies, _ in rollouts])),
+        "all_alike": float(np.mean([len(set(rewards)) == 1 for _, _, rewards in rollouts])),
+    }
 
 
 def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str) -> tuple[list[Conversation], int]:
@@ -67,23 +87,41 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--num-epochs", common.at_least(1), 1, "passes over the questions, unless --num-iterations is given")
     parser.flag("--eval-examples", common.at_least(1), 400, "held-out questions for pass@k")
     parser.flag("--eval-samples", common.at_least(1), 8, "replies to each of them")
-    return parser.parse_args(argv)
+    parser.flag(
+        "--keep", str, None, "conversations to replay, so that they are not forgotten", nargs="+", metavar="SRC"
+    )
+    about = "rows of them in a step; 0 only reports their held-out loss (default: a quarter of the replies)"
+    parser.flag("--keep-rows", common.at_least(0), None, about)
+    about = "a function of (row, reply) that gives any number; the rows then need no answer"
+    parser.flag("--reward", str, None, about, metavar="FILE:FUNCTION")
+    args = parser.parse_args(argv)
+    if args.keep_rows and not args.keep:
+        parser.error("--keep-rows goes with --keep")
+    if args.reward:
+        args.fields = (args.fields or {}) | {"answer": []}
+    return args
 
 
 @common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
+    function = _load_function(args.reward) if args.reward else None
+    if args.keep and args.download_only:
+        common.fetch_sources(args.keep)
     parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
+    args.keep, keep_sources = args.keep and common.fetch_sources(args.keep), args.keep  # a recipe holds the contents
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
-    rows = args.examples_per_step * args.num_samples
+    replies, judge = args.examples_per_step * args.num_samples, _make_judge(function, tokenizer)
+    replayed = common.round_up(replies // 4, devices.count * (args.device_batch_size or 1)) if args.keep else 0
+    replayed = replayed if args.keep_rows is None else args.keep_rows
 
     def layout_for(length: int) -> common.Layout:
-        flags = "--examples-per-step x --num-samples"
-        return common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
+        flags = "--examples-per-step x --num-samples" + " + --keep-rows" * bool(replayed)
+        return common.make_layout(devices, replies + replayed, length, args.device_batch_size, flags, config)
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data) as run:
@@ -93,28 +131,127 @@ def main(argv: Sequence[str] | None = None) -> None:
         val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
         layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
+        keep, keep_val = _keep_rows(keep_sources, tokenizer, layout.length, args) if args.keep else ([], [])
+        if not function:
+            _describe_answers(train)
 
-        def pass_at_k(state: common.State) -> dict[str, float]:
-            rollouts = _roll_out(run.model(state), val, sampling, args.eval_samples)
-            return common.pass_rates([[score >= 1 for score in rewards] for _, _, rewards in rollouts])
+        def evaluate(state: common.State) -> dict[str, float]:
+            model = run.model(state)
+            rewards = [scores for _, _, scores in _roll_out(model, judge, val, sampling, args.eval_samples)]
+            found = common.pass_rates([[score >= 1 for score in scores] for scores in rewards])
+            found |= {"val_reward": float(np.mean(rewards))} if function else {}
+            return found | ({"keep_bpb": common.bits_per_byte(model, keep_val, layout)} if keep_val else {})
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         if run.step == 0:
-            run.note(**{f"initial_{name}": rate for name, rate in pass_at_k(state).items()})
+            run.note(**{f"initial_{name}": value for name, value in evaluate(state).items()})
+        silent = 0  # steps in a row in which no reply was better than another
         for step in run.steps():
             if run.due(args.eval_every):
-                run.note(**pass_at_k(state))
+                run.note(**evaluate(state))
             problems = [train[index] for index in common.draw(len(train), args.examples_per_step, step, args.seed)]
-            rollouts = _roll_out(
-                run.model(state), problems, sampling._replace(seed=(args.seed, step)), args.num_samples
-            )
-            batch = common.make_batch(
-                devices, [row for rollout in rollouts for row in _rollout_rows(*rollout)], layout.shape
-            )
+            seeded = sampling._replace(seed=(args.seed, step))
+            rollouts = _roll_out(run.model(state), judge, problems, seeded, args.num_samples)
+            rows = [row for rollout in rollouts for row in _rollout_rows(*rollout)]
+            rows += [keep[index] for index in common.draw(len(keep), replayed, step, args.seed)]
+            batch = common.make_batch(devices, rows, layout.shape)
             state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
-            run.record(state, metrics, reward=float(np.mean([rewards for _, _, rewards in rollouts])))
-        run.note(**pass_at_k(state), samples=common.sample_replies(run.model(state), val))
+            health = _health(rollouts, tokenizer.special)
+            silent = silent + 1 if health["all_alike"] == 1 else 0
+            if silent and (silent % _PATIENCE == 0 or silent == steps):
+                log(
+                    f"warning: no signal for {silent} steps: each question's replies all scored alike (mean reward "
+                    f"{health['reward']:.2f}, {health['cut_off']:.0%} cut off), so the rewards teach nothing"
+                )
+            run.record(state, metrics, **health)
+        run.note(**evaluate(state), samples=common.sample_replies(run.model(state), val))
+
+
+# ---- What to keep, and how to judge
+
+
+def _keep_rows(
+    sources: Sequence[str], tokenizer: common.Tokenizer, length: int, args: argparse.Namespace
+) -> list[list[common.Row]]:
+    """Conversations to replay, and held-out ones, one to a row, as the model meets them in chat."""
+    fields = {role: names for role, names in (args.fields or {}).items() if names}  # these need their answers
+    parts = common.load_mixture(sources, None, tokenizer, args.seed + 3, fields)
+    return [
+        [[example] for example in common.render_all(part, tokenizer, length, name)]
+        for part, name in zip(parts, ("--keep", "held-out --keep"), strict=True)
+    ]
+
+
+def _describe_answers(problems: list[Conversation]) -> None:
+    rules = [common.grading_rule(problem.answer) for problem in problems]
+    log("answers, by the rule that grades them: " + ", ".join(f"{n:,} {rule}" for rule, n in Counter(rules).items()))
+    if "words" in rules:
+        log(
+            f"warning: only a word-for-word reply matches {rules.count('words'):,} of them, such as "
+            f"{problems[rules.index('words')].answer[:60]!r}. Write decimals with a point; for formulas, "
+            "pip install math-verify; for anything else, give --reward"
+        )
+
+
+class _Said(NamedTuple):
+    """A reply, as a user's reward sees it."""
+
+    text: str  # without the calculator's calls and results
+    calls: list[tuple[str, str | None]]  # each expression and its result, or None if it had none
+    ended: bool  # by itself, and not at --max-new-tokens
+
+
+def _load_function(name: str) -> Callable[[dict[str, Any], _Said], Any]:
+    file, _, function = name.rpartition(":")
+    if not (path := Path(file).expanduser()).is_file():
+        raise UserError(f"--reward takes FILE:FUNCTION, such as rewards.py:short; there is no file {file or name!r}")
+    try:
+        found = runpy.run_path(str(path)).get(function)
+    except Exception as error:
+        raise UserError(f"--reward: {path} raised {_describe_error(error)}") from None
+    if not callable(found):
+        raise UserError(f"--reward: {path} has no function called {function!r}")
+    return found
+
+
+def _describe_error(error: Exception) -> str:
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(last.filename).name}, line {last.lineno})"
+
+
+def _make_judge(function: Callable[[dict[str, Any], _Said], Any] | None, tokenizer: common.Tokenizer) -> _Judge:
+    special = tokenizer.special
+
+    def said(tokens: list[int]) -> _Said:
+        marks = [at for at, token in enumerate(tokens) if token >= special.bos]
+        spans = [
+            (a, b)
+            for a, b in itertools.pairwise(marks)
+            if (tokens[a], tokens[b]) == (special.python_start, special.python_end)
+        ]
+        calls = [tokenizer.decode(tokens[start + 1 : end]) for start, end in spans]
+        return _Said(
+            tokenizer.spoken(tokens), [(call, common.calculate(call)) for call in calls], tokens[-1] in special.ends
+        )
+
+    def judge(problem: Conversation, tokens: list[int]) -> float:
+        question = problem.messages[-2]["content"]
+        where = getattr(problem, "where", f"the question {question[:60]!r}")
+        if not function:
+            value: Any = reward(problem, tokenizer.spoken(tokens))
+        else:
+            try:
+                value = function(
+                    dict(getattr(problem, "row", {"question": question, "answer": problem.answer})), said(tokens)
+                )
+            except Exception as error:
+                raise UserError(f"{where}: --reward raised {_describe_error(error)}; saved steps are kept") from None
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise UserError(f"{where}: the reward is {value!r}, and not a finite number; saved steps are kept")
+        return float(value)
+
+    return judge
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ MODEL_EDITS = ("GELU", "SwiGLU", "A new parameter", "A bigram-hash table", "A z-
 def test_no_block_is_left_out():
     assert {title: len(found) for title, found in PYTHON.items()} == {
         "The server": 1,
+        "Change the reward": 1,  # test_rewards.py runs it
         "Use it as a library": 2,
         "CORE for another model": 1,
     }

@@ -1,0 +1,115 @@
+"""Grading by value, users' own rewards, replay, and the signs of harm."""
+
+import json
+import re
+import warnings
+
+import numpy as np
+import pytest
+import support
+
+import common
+import core_eval
+import rl
+
+ANSWERS = support.ROOT / "tests" / "cases" / "answers"
+TOKENIZER = support.byte_tokenizer()
+
+
+def problems_in(path, fields=None):
+    return common.load_conversations(common.Source(str(path)), TOKENIZER, fields=fields)
+
+
+@pytest.mark.parametrize("path", sorted(ANSWERS.glob("*.jsonl")), ids=lambda path: path.name)
+def test_each_case_gives_its_right_reward(path):
+    for problem, row in zip(problems_in(path), map(json.loads, path.read_text().splitlines()), strict=True):
+        rewards = {reply: rl.reward(problem, reply) for reply in row["_right"] + row["_wrong"]}
+        assert rewards == dict.fromkeys(row["_right"], 1) | dict.fromkeys(row["_wrong"], 0)
+
+
+def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
+    problems = problems_in(ANSWERS / "semicolon_decimal_comma.csv")
+    assert list(map(rl.reward, problems[2:], ["-3", "0.00001", "5"])) == [1, 1, 1]
+    rl._describe_answers(problems)
+    assert re.search(r"1 words, 4 number\n.*word-for-word.*'3,5'", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("50%", ["50", "0.5", "1/2", "It is 50 percent."], ["0.5%", "5000%"]),
+        ("5 cm", ["5", "5cm", "It is 5 centimetres long."], ["5 m", "5x"]),
+        (
+            "12",
+            ["12 cm^2", "**12**", "3*4 = 12!", r"$\boxed{12\text{ cm}}$, in 2 steps"],
+            ["7+12", "12x", "3:12", "12π"],
+        ),
+        ("2.5 million", ["2,500,000", "2.5e6", r"2.5 \times 10^{6}"], ["2.5", "6"]),
+        (r"$\frac{3}{2}$", ["1 1/2", "1.5", r"\boxed{\dfrac32}", r"1\frac{1}{2}"], ["2", "3", "3/0", "x/1.5"]),
+        (r"So \boxed{-\frac{1}{4}}.", ["-0.25", "-1/4", "2^-2 gives -$.25"], ["1/4", "1 - 1/4"]),
+        ("10000", ["10^4", "10{,}000"], ["10^999999", "9" * 5000, "sqrt(10000)", r"\boxed{1, 10000}"]),
+        ("4 July", ["4 july."], ["4 June", "4"]),
+        ("So\n#### 3", ["#### 3 apples"], ["#### 3/4", "#### 3+4", "3"]),
+    ],
+)
+def test_an_answer_is_graded_by_its_value(answer, right, wrong):
+    assert [reply for reply in right + wrong if common.is_correct(reply, answer)] == right
+
+
+def test_chatcore_keeps_nanochats_rule_for_gsm8k():
+    problem = common.Conversation([], "#### 1,018")
+    assert [core_eval._matches_as_text(reply, problem) for reply in ("#### 1018", "#### 1018.")] == [True, False]
+
+
+def test_a_malformed_call_prints_no_warning():
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert common.calculate("1if 2else 3") is None
+    assert not seen
+
+
+def test_a_users_reward_sees_the_row_and_the_reply_and_its_faults_name_the_row(tmp_path):
+    rows = [{"prompt": "Six sevens?", "answer": [42], "Level": 3}, {"messages": [{"role": "user", "content": "Hi"}]}]
+    first, second = problems_in(support.write_jsonl(tmp_path / "a.jsonl", rows), {"answer": []})
+    assert second.messages[:-1] == rows[1]["messages"]
+    reply = TOKENIZER.render(common._exchange("", "So <<6*7=42>>42<<1/0=>>").messages[1:]).tokens.tolist()[2:]
+    seen = []
+    judge = rl._make_judge(lambda *given: seen.append(given) or -2.5, TOKENIZER)
+    assert [judge(first, reply), judge(first, reply[:2])] == [-2.5, -2.5]
+    assert seen[0] == (
+        {"prompt": "Six sevens?", "answer": [42], "level": 3},
+        ("So 42", [("6*7", "42"), ("1/0", None)], True),
+    )
+    assert seen[1][1] == ("So", [], False)
+    for function, message in [(lambda row, _: row["level"], "KeyError: 'level'"), (lambda *_: np.nan, "is nan")]:
+        with pytest.raises(common.UserError, match=f"a.jsonl, line 2: .*{message}"):
+            rl._make_judge(function, TOKENIZER)(second, reply)
+
+
+def test_only_a_fall_beyond_the_noise_is_marked():
+    def scores(*values):
+        return {name: core_eval._Result(value, 500, 500) for name, value in zip("abc", values, strict=True)}
+
+    table = core_eval._score_table({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}, intervals=True)
+    assert "0.0000 (0.000 to 0.008) **fell**" in table and table.count("fell") == 2
+    assert "0.8000 (0.763 to 0.833)" in table
+
+
+def test_rl_replays_what_it_keeps_warns_of_no_signal_and_survives_a_failing_reward(tiny_base, tmp_path):
+    manual = (support.ROOT / "docs" / "code.md").read_text()
+    (example,) = [block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "reply.calls" in block]
+    failing = "\ncalls = []\ndef failing(row, reply):\n    calls.append(1 / (len(calls) < 32))\n    return 0\n"
+    (rewards := tmp_path / "rewards.py").write_text(example + failing)
+    prompts = support.write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"Coin {n}?"} for n in range(9)])
+    keep = support.write_jsonl(tmp_path / "b.jsonl", [{"question": f"{n}?", "answer": "yes"} for n in range(30)])
+    flags = ["--from", tiny_base, "--data", prompts, "--keep", keep, "--num-iterations", 6, "--save-every", 1]
+    flags += "--examples-per-step 2 --num-samples 4 --eval-samples 4 --max-new-tokens 1 --init-lr-frac 4".split()
+
+    notices = support.run("rl", *flags, "--reward", f"{rewards}:uses_calculator", "--out", tmp_path / "a").stderr
+    lines = support.read_metrics(tmp_path / "a")
+    assert "no signal for 5 steps" in notices and lines[0]["all_alike"] == 1 and lines[0]["cut_off"] > 0.5
+    assert lines[-1]["keep_bpb"] < 0.99 * lines[0]["initial_keep_bpb"]
+
+    error = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b", status=1).stderr
+    assert re.search(r"a.jsonl, line \d: --reward raised ZeroDivisionError.*rewards.py, line", error)
+    assert common.load_checkpoint(tmp_path / "b").run["step"] == 3
