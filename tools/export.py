@@ -277,7 +277,7 @@ def _check_chat_format(tokenizer: Tokenizer) -> None:
         _refuse(["an edited chat format"], "an export", "Make the same edit to the templates in tools/export.py.")
 
 
-def _vocabulary(tokenizer: Tokenizer) -> tuple[dict[str, int], list[tuple[str, ...]]]:
+def _vocabulary(tokenizer: Tokenizer) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """The tokens in GPT-2's alphabet, which has a visible letter for each byte, and the merges that make them."""
     hidden = [*range(33), *range(127, 161), 173]
     letters = {byte: 256 + index for index, byte in enumerate(hidden)}
@@ -290,7 +290,8 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple[dict[str, int], list[tuple[str, .
         ):
             _, at = min(joins)
             parts[at : at + 2] = [parts[at] + parts[at + 1]]
-        merges += [tuple(parts)] * (len(parts) == 2)
+        if len(parts) == 2:
+            merges.append((parts[0], parts[1]))
     return ranks, merges
 
 
@@ -408,7 +409,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, config.depth)
     for name, array in _as_apertus(config, weights).items():
-        writer.add_tensor(names.get_name(name, [".weight"]), array)
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", array)
     with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import export
-import numpy as np
 import pytest
 import requests
 import scipy.special
