@@ -18,7 +18,7 @@
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
-#   PORTABLE=1       train a plainer model, which transformers, llama.cpp and Ollama can run
+#   PORTABLE=1       train a plainer model, which llama.cpp, Ollama and stock transformers can run
 #   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win

@@ -473,7 +473,8 @@ def test_the_report_shows_only_the_scores_of_the_present_checkpoint(run_dir, mon
     base = run_dir / "base"
     bundle = write_task(run_dir, "coqa", facts(2))
     evaluate("--from", base, "--tasks", "coqa", "--bundle", bundle, "--json", base / "eval.json")
-    assert "| coqa | 1.0000 | 0.1337 | 0.2800 |" in report(run_dir) and "CORE was not run" not in report(run_dir)
+    assert "| coqa | 1.0000 (0.342 to 1.000) | 0.1337 | 0.2800 |" in report(run_dir)
+    assert "CORE was not run" not in report(run_dir)
     saved(base / "step_000099")
     assert "coqa" not in report(run_dir)
     for folder in base.glob("step_*"):  # as --overwrite leaves it until the first save
