@@ -2927,6 +2927,10 @@ def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
 
 def _jsonl_record(line: str, path: Path, number: int) -> Any:
     line = line.strip().removeprefix("\ufeff")  # files that were joined keep a byte-order mark each
+    if line == "[":
+        raise UserError(
+            f"{path}, line {number}: an array spans several lines, which JSONL forbids; name the file .json"
+        )
     record, end = _parse_json(line, 0, path, number)
     if end < len(line):
         raise UserError(f"{path}, line {number}: text follows the JSON value; JSONL has one value on each line")

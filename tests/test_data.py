@@ -113,6 +113,7 @@ BROKEN = {
     "lone-system.jsonl": (GOOD + jsonl([[SYSTEM]]).encode(), "line 2: the assistant never speaks"),
     "two-users.jsonl": (GOOD + jsonl([[USER, USER]]).encode(), "line 2: message 2 has the role 'user'"),
     "cut.jsonl": (GOOD + b'\n{"question": "a', "line 3: not valid JSON"),
+    "array.jsonl": (json.dumps(RECORDS, indent=1).encode(), "line 1: .*name the file .json"),
     "joined.jsonl": (GOOD.strip() + GOOD, "line 1: text follows"),
     "latin.jsonl": (GOOD + jsonl(RECORDS).encode("latin-1", "ignore"), "line 2: this is not UTF-8"),
     "half.jsonl": (b'{"question": "\\ud83d", "answer": "a"}', "line 1: .* half of a character"),
