@@ -625,7 +625,8 @@ def _sample(scores: Array, settings: Array, noise: Array) -> Array:
         softmax = _keep_best(softmax, gaps, top_k > 0, jnp.ones(()), top_k)
         softmax = _keep_best(softmax, gaps, top_p < 1, softmax, top_p * softmax.sum(axis=-1, keepdims=True))
         cumulative = jnp.where(softmax > 0, jnp.cumsum(softmax, axis=-1), -1)
-        return jnp.argmax(cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True), axis=-1)
+        is_drawn = cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True)
+        return jnp.argmax(jnp.where(temperature > 0, is_drawn, gaps == 0), axis=-1)
 
     return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
 
@@ -648,10 +649,9 @@ def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, running, token, cache, written = carry
-        weights = _for_decoding(devices, params, len(token))
         # A paused row writes junk into the cache past its end, which is overwritten before anything reads it.
-        hidden, cache = forward(config, devices, weights, token[:, None], (cache, burst.position + index))
-        scores = logits(config, weights["lm_head"], hidden)[:, 0]
+        hidden, cache = forward(config, devices, params, token[:, None], (cache, burst.position + index))
+        scores = logits(config, params["lm_head"], hidden)[:, 0]
         drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, burst.settings, burst.noise[:, index])
         token = jnp.where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(jnp.where(running, token, -1))
@@ -669,6 +669,32 @@ def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
         return []
     result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
     return [] if result is None else [special.output_start, *tokenizer.encode(result), special.output_end]
+
+
+class Continuation:
+    """A prompt and its growing reply. The seed and the `keys` fix its random numbers, whatever is decoded beside it."""
+
+    def __init__(self, prompt: list[int], sampling: Sampling, *keys: int) -> None:
+        self.prompt, self.sampling, self.reply = prompt, sampling, Reply([], [])
+        self.done = sampling.max_tokens == 0  # set it to end the reply early
+        self._forced: list[int] = []
+        generator = np.random.default_rng([*np.atleast_1d(sampling.seed), *keys])
+        self._noise = generator.random(sampling.max_tokens, np.float32)
+
+    def _plan(self, steps: int) -> tuple[Any, ...]:
+        """Its row of a `_Burst`."""
+        (limit, *settings, _), count = self.sampling, len(self.reply.tokens)
+        token, position = (self.reply.tokens or self.prompt)[-1], len(self.prompt) + count - 1
+        forced, noise = self._forced + [-1] * steps, self._noise[count : count + steps].tolist() + [0] * steps
+        return token, position, limit - count, forced[:steps], noise[:steps], settings
+
+    def _extend(self, tokenizer: Tokenizer, new: list[int]) -> None:
+        tokens, sampled = self.reply
+        tokens.extend(new)
+        sampled.extend(at >= len(self._forced) for at in range(len(new)))
+        is_call = new[-1] == tokenizer.special.python_end
+        self._forced = _tool_output(tokenizer, tokens) if is_call else self._forced[len(new) :]
+        self.done = len(tokens) == self.sampling.max_tokens or new[-1] in tokenizer.special.ends
 
 
 # That is the recipe. `generate`, in section 8, feeds prompts through it in batches.
@@ -1147,6 +1173,11 @@ def _product(devices: Devices, axes: str, x: Array, weight: Array) -> Array:
         return _fp8_product(axes, x, weight)
     if devices.training and devices.on_cpu:
         return _cpu_product(axes, x, weight)
+    if devices.on_cpu and axes == "...i,oi->...o" and 1 < math.prod(x.shape[:-1]) <= 64:
+        # A CPU repacks a product's second factor, which takes longer than multiplying a few rows. So they go second,
+        # and the barrier keeps XLA from swapping them back.
+        columns = lax.optimization_barrier(jnp.inner(weight, x.reshape(-1, x.shape[-1])))
+        return columns.T.reshape(*x.shape[:-1], -1)
     return jnp.einsum(axes, x, weight)
 
 
@@ -1387,32 +1418,25 @@ def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enoug
 
 
 def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
-    """A CPU finds the best few tokens much faster than it bisects, so with a small top-k only those go on."""
+    """A CPU finds the best few tokens much faster than it bisects, so with a small top-k only those go on.
+
+    The two ways turn the same noise into different tokens, so a row's way depends on its own settings alone.
+    """
     temperature, top_k, _ = settings.T
+    is_small = (temperature > 0) & (top_k > 0) & (top_k <= 64)
 
     def among_best() -> Array:
         best, tokens = lax.top_k(scores, 64)
         best = jnp.where(jnp.arange(64) < top_k[:, None], best, -jnp.inf)
         return tokens[jnp.arange(len(tokens)), _sample(best, settings.at[:, 1].set(0), noise)]
 
-    is_small = (temperature > 0) & (top_k > 0) & (top_k <= 64)
-    return lax.cond(is_small.all(), among_best, lambda: _sample(scores, settings, noise))
+    def among_all() -> Array:
+        return _sample(scores, jnp.where(is_small[:, None], jnp.array([0, 0, 1]), settings), noise)
 
+    def skip() -> Array:
+        return jnp.zeros(len(scores), jnp.int32)
 
-def _is_cpu_batch(devices: Devices, rows_on_each: int) -> bool:
-    """Whether decoding takes the measures that pay only for several rows on a CPU."""
-    return devices.on_cpu and rows_on_each > 1
-
-
-def _for_decoding(devices: Devices, params: Params, rows_on_each: int) -> Params:
-    """A CPU multiplies a few rows much faster by a matrix that is stored (in, out), so this transposes them there.
-
-    `stream` calls it once, and keeps the result. Inside the decoding step, a second call gives `forward` the usual
-    shapes back, and XLA merges that transposition into the products.
-    """
-    if not _is_cpu_batch(devices, rows_on_each):
-        return params
-    return params | jax.tree.map(jnp.transpose, {name: params[name] for name in ("layers", "lm_head")})
+    return jnp.where(is_small, lax.cond(is_small.any(), among_best, skip), lax.cond(is_small.all(), skip, among_all))
 
 
 # ======================================================================================================================
@@ -1421,11 +1445,17 @@ def _for_decoding(devices: Devices, params: Params, rows_on_each: int) -> Params
 
 
 @row_program
-def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch) -> tuple[Array, Array]:
+def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch, *, top: int = 0) -> tuple[Array, ...]:
+    """The losses and the targets; with `top`, also the log-probabilities and ids of that many likeliest tokens."""
+
+    def of_chunk(chunk: list[Array]) -> tuple[Array, ...]:
+        scores = logits(config, params["lm_head"], chunk[0])
+        likeliest = lax.top_k(jax.nn.log_softmax(scores), top) if top else ()
+        return cross_entropy(scores, chunk[1]), chunk[1], *likeliest
+
     hidden, _ = forward(config, devices, params, batch.inputs)
-    chunks = _in_chunks(devices, hidden, batch.targets)
-    losses = lax.map(lambda chunk: cross_entropy(logits(config, params["lm_head"], chunk[0]), chunk[1]), chunks)
-    return losses.reshape(batch.targets.shape), batch.targets
+    results = lax.map(of_chunk, _in_chunks(devices, hidden, batch.targets))
+    return tuple(array.reshape(*batch.targets.shape, *array.shape[2:]) for array in results)
 
 
 def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
@@ -1442,11 +1472,18 @@ def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
     return float(nats / (math.log(2) * max(total_bytes, 1)))
 
 
+def score_tokens(model: Model, tokens: Sequence[int], top: int = 0) -> list[np.ndarray]:
+    """The loss (T,) of each token after the first. With `top`, the likeliest tokens' log-probabilities and ids follow,
+    each (T, top).
+    """
+    batch = make_batch(model.devices, [[Example(np.array(tokens))]], (model.devices.count, bucket(len(tokens) - 1)))
+    losses, _, *likeliest = _row_losses(model.config, model.devices, model.params, batch, top=top)
+    return [to_host(array)[0, : len(tokens) - 1] for array in (losses, *likeliest)]
+
+
 def score(model: Model, text: str) -> np.ndarray:
     """The loss, in nats, of each token of a text, given BOS and the tokens before it."""
-    tokens = np.array([model.tokenizer.special.bos, *model.tokenizer.encode(text)])
-    batch = make_batch(model.devices, [[Example(tokens)]], (model.devices.count, bucket(len(tokens) - 1)))
-    return to_host(_row_losses(model.config, model.devices, model.params, batch)[0])[0, : len(tokens) - 1]
+    return score_tokens(model, [model.tokenizer.special.bos, *model.tokenizer.encode(text)])[0]
 
 
 @row_program
@@ -1457,17 +1494,136 @@ def prefill(config: Config, devices: Devices, params: Params, tokens: Array) -> 
 
 @row_program
 def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies: int = 1, capacity: int = 0) -> Cache:
-    """Repeat each row of a cache, and make room for `capacity` positions."""
+    """Repeat each row of a cache, and pad or crop it to `capacity` positions."""
 
     def widen(array: Array) -> Array:
-        room = [(0, 0)] * array.ndim
-        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1])
-        return jnp.pad(jnp.repeat(array, copies, axis=0), room)
+        room = [(0, 0, 0)] * array.ndim
+        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1], 0)
+        return lax.pad(jnp.repeat(array, copies, axis=0), jnp.zeros((), array.dtype), room)
 
     return jax.tree.map(widen, cache)
 
 
+@row_program
+def _pick_slots(config: Config, devices: Devices, _: Params, cache: Cache, slots: Array) -> Cache:
+    return jax.tree.map(lambda array: array[slots], cache)
+
+
+@functools.partial(row_program, donate=[3])
+def _insert(config: Config, devices: Devices, _: Params, cache: Cache, new: Cache, slots: Array) -> Cache:
+    """Write the rows of `new` into their `slots` of a cache, in place. A slot past the end takes nothing."""
+    return jax.tree.map(lambda old, rows: old.at[slots, *map(slice, rows.shape[1:])].set(rows, mode="drop"), cache, new)
+
+
 _decode = row_program(_decode_burst, donate=[3])
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _slots_for(rows: int) -> int:
+    return 1 if rows == 1 else next(size for power in itertools.count() if (size := 2 * 4**power) >= rows)
+
+
+class Decoder:
+    """Continuations that are decoded together, each in a slot of one cache. They may come and go between steps.
+
+    Each shape of the cache is another program to compile, so as rows come and go it takes only a few: 1, 2, 8, 32...
+    slots on a device. With `reserve`, it takes few lengths too, and all limits up to `reserve` share them.
+    """
+
+    def __init__(self, model: Model, burst: int = 4, reserve: int = 0) -> None:
+        self._model, self._burst, self._reserve = model, burst, reserve
+        self._slots = np.empty((model.devices.count, 0), object)  # (devices, slots on each): a row, or None
+
+    @property
+    def running(self) -> list[Continuation]:
+        return self._slots[self._busy()].tolist()
+
+    def start(self, rows: Sequence[Continuation], samples: int = 1) -> None:
+        """Begin afresh. Each run of `samples` rows has one prompt."""
+        config, _, devices, _ = self._model
+        prompts = devices.count * _power_of_two(math.ceil(len(rows) / samples / devices.count))
+        size = prompts // devices.count * samples
+        self._slots = np.array([*rows, *[None] * (prompts * samples - len(rows))]).reshape(devices.count, size)
+        cache = self._prefill([row.prompt for row in rows[::samples]], prompts)
+        self._cache = _widen(config, devices, {}, cache, copies=samples, capacity=self._capacity(rows, size))
+
+    def has_room(self, row: Continuation) -> bool:
+        """Whether the cache will still fit in memory if `row` joins."""
+        config, _, devices, _ = self._model
+        rows, least = [*self.running, row], 0 if devices.on_cpu else self._reserve
+        longest = max(len(row.prompt) + max(row.sampling.max_tokens, least) for row in rows)
+        size = _slots_for(math.ceil(len(rows) / devices.count))
+        return devices.count * size <= _prompts_that_fit(config, devices, longest)
+
+    def join(self, row: Continuation) -> None:
+        """Put a row in a free slot, on the device that has most of them."""
+        if not self.running:
+            return self.start([row])
+        config, _, devices, _ = self._model
+        loads = self._busy().sum(axis=1)
+        device, size = loads.argmin(), _slots_for(max(loads.max(), loads.min() + 1))
+        self._resize([*self.running, row], size)
+        self._slots[device, slot := self._busy()[device].argmin()] = row
+        new = self._prefill([row.prompt] * devices.count, devices.count)
+        slots = np.where(np.arange(devices.count) == device, slot, size)
+        self._cache = _insert(config, devices, {}, self._cache, new, *split_rows(devices, slots))
+
+    def shrink(self) -> None:
+        """Give up the slots and the positions that the running rows do not need, since a step reads them all."""
+        self._resize(self.running, _slots_for(self._busy().sum(axis=1).max()))
+
+    def step(self) -> None:
+        """Add from one token to a burst of them to each running row."""
+        config, tokenizer, devices, params = self._model
+        busy, running = self._busy().ravel(), self.running
+        self._set_capacity(max(self._cache.tokens.shape[1], self._capacity(running, self._slots.shape[1])))
+        plans = [row._plan(self._burst) for row in running]
+        plans.append((0, 0, 0, *plans[0][3:]))  # for free slots, which thus ask nothing more of the sampler
+        fields = map(np.array, zip(*plans, strict=True), ["int32"] * 4 + ["float32"] * 2)
+        burst = _Burst(*split_rows(devices, *(field[np.where(busy, busy.cumsum() - 1, -1)] for field in fields)))
+        self._cache, written = _decode(config, devices, params, self._cache, burst)
+        for row, new in zip(running, to_host(written)[busy].tolist(), strict=True):
+            row._extend(tokenizer, [token for token in new if token >= 0])
+
+    def _busy(self) -> np.ndarray:
+        return np.array([[bool(row) and not row.done for row in slots] for slots in self._slots.tolist()], bool)
+
+    def _capacity(self, rows: Sequence[Continuation], size: int) -> int:
+        """Room for whole replies. But a CPU spends much of a batch's step on the cache, so there it grows with them."""
+        grows = self._model.devices.on_cpu and size > 1
+
+        def positions(row: Continuation) -> int:
+            limit, soon = max(row.sampling.max_tokens, self._reserve), max(32, len(row.reply.tokens) + self._burst)
+            return len(row.prompt) + (min(limit, soon) if grows else limit)
+
+        needed = max(map(positions, rows))
+        return max(128, _power_of_two(needed)) if grows and self._reserve else bucket(needed)
+
+    def _set_capacity(self, capacity: int) -> None:
+        if capacity != self._cache.tokens.shape[1]:
+            self._cache = _widen(self._model.config, self._model.devices, {}, self._cache, capacity=capacity)
+
+    def _resize(self, rows: Sequence[Continuation], size: int) -> None:
+        """Give each device `size` slots with room for `rows`. If their number changes, the running take the first."""
+        config, _, devices, _ = self._model
+        capacity = self._capacity(rows, size)
+        if size != (before := self._slots.shape[1]):
+            self._set_capacity(min(capacity, self._cache.tokens.shape[1]))  # crop first, to need less memory
+            order = np.argsort(~self._busy(), stable=True)[:, np.arange(size) % before]
+            self._cache = _pick_slots(config, devices, {}, self._cache, *split_rows(devices, order.ravel()))
+            self._slots = np.take_along_axis(self._slots, order, axis=1)
+            self._slots[:, before:] = None
+        self._set_capacity(capacity)
+
+    def _prefill(self, prompts: list[list[int]], count: int) -> Cache:
+        config, _, devices, params = self._model
+        tokens = np.zeros((count, bucket(max(map(len, prompts)))), np.int32)
+        for row, prompt in enumerate(prompts):
+            tokens[row, : len(prompt)] = prompt
+        return prefill(config, devices, params, *split_rows(devices, tokens))
 
 
 def stream(
@@ -1478,50 +1634,12 @@ def stream(
     A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
     All hosts call this together, and all get every reply.
     """
-    config, tokenizer, devices, params = model
-    special, limit = tokenizer.special, sampling.max_tokens
-    padded_rows = devices.count << (math.ceil(len(prompts) / devices.count) - 1).bit_length()
-    longest = max(map(len, prompts.values()))
-    tokens = np.zeros((padded_rows, bucket(longest)), np.int32)
-    for row, prompt in enumerate(prompts.values()):
-        tokens[row, : len(prompt)] = prompt
-    cache = prefill(config, devices, params, *split_rows(devices, tokens))
-    B, capacity = padded_rows * samples, bucket(longest + limit)
-    if _is_cpu_batch(devices, B // devices.count):
-        # A step reads the whole cache, so it starts small and grows. Each size is another program to compile.
-        capacity = bucket(longest + min(limit, 32))
-    params = _for_decoding(devices, params, B // devices.count)
-    cache = _widen(config, devices, {}, cache, copies=samples, capacity=capacity)
-
-    chosen = np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32)
-    (settings,) = split_rows(devices, np.tile(chosen, (B, 1)))
-    starts = [prompt for prompt in prompts.values() for _ in range(samples)]
-    seeds = [[*np.atleast_1d(sampling.seed), key, sample] for key in prompts for sample in range(samples)]
-    randoms = [np.random.default_rng(seed).random(limit + burst, np.float32) for seed in seeds]
-    replies = [Reply([], []) for _ in starts]
-    forced: list[list[int]] = [[] for _ in starts]
-    running = list(range(len(starts)))
-    while running:
-        plan, noise = np.zeros((B, 3 + burst), np.int32), np.zeros((B, burst), np.float32)
-        for row in running:
-            done = len(replies[row].tokens)
-            last = (replies[row].tokens or starts[row])[-1]
-            plan[row] = [last, len(starts[row]) + done - 1, limit - done, *(forced[row] + [-1] * burst)[:burst]]
-            noise[row] = randoms[row][done : done + burst]
-        if (needed := int((plan[:, 1] + np.minimum(plan[:, 2], burst)).max())) > cache.tokens.shape[1]:
-            cache = _widen(config, devices, {}, cache, capacity=bucket(needed))
-        steps = _Burst(*split_rows(devices, *plan[:, :3].T, plan[:, 3:], noise), settings)  # type: ignore[call-arg]
-        cache, written = _decode(config, devices, params, cache, steps)
-        for row, new in zip(running, to_host(written)[running].tolist(), strict=True):
-            new = [token for token in new if token >= 0]
-            replies[row].tokens.extend(new)
-            replies[row].sampled.extend(at >= len(forced[row]) for at in range(len(new)))
-            is_call = new[-1] == special.python_end
-            forced[row] = _tool_output(tokenizer, replies[row].tokens) if is_call else forced[row][len(new) :]
-        running = [
-            row for row in running if len(replies[row].tokens) < limit and replies[row].tokens[-1] not in special.ends
-        ]
-        yield replies
+    rows = [Continuation(prompts[key], sampling, key, sample) for key in prompts for sample in range(samples)]
+    decoder = Decoder(model, burst)
+    decoder.start(rows, samples)
+    while decoder.running:
+        decoder.step()
+        yield [row.reply for row in rows]
 
 
 def _cache_room(config: Config, devices: Devices) -> int:
@@ -1533,16 +1651,20 @@ def _cache_room(config: Config, devices: Devices) -> int:
     return (devices.memory - jnp.dtype(devices.dtype).itemsize * count_params(config)) // 3
 
 
+def _prompts_that_fit(config: Config, devices: Devices, length: int, samples: int = 1) -> int:
+    """How many prompts a batch may have, when each gets `samples` rows of `length` tokens."""
+    token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
+    fitting = _cache_room(config, devices) // (samples * token_bytes * bucket(length))
+    return devices.count << (max(1, min(64 // samples if devices.on_cpu else 64, fitting)).bit_length() - 1)
+
+
 def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
     """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
     config, devices = model.config, model.devices
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
-    token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
     batches: list[list[int]] = []
     while left := order[sum(map(len, batches)) :]:
-        prompt_bytes = samples * token_bytes * bucket(len(prompts[left[0]]) + sampling.max_tokens)
-        fitting = max(1, min(64 // samples if devices.on_cpu else 64, _cache_room(config, devices) // prompt_bytes))
-        batches.append(left[: devices.count << (fitting.bit_length() - 1)])
+        batches.append(left[: _prompts_that_fit(config, devices, len(prompts[left[0]]) + sampling.max_tokens, samples)])
 
     results: dict[int, list[Reply]] = {}
     give_up = threading.Event()
