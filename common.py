@@ -2159,9 +2159,9 @@ def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
 _SOURCE = _digest(Path(__file__).read_bytes())  # now, as the file may be edited during a run
 
 # What imports and checkpoints of format 1 are held to: the probe of nanochat's model, at a small size.
-_STOCK_SHAPE = (3, 32, 2, 1, 1024, 300, "SL")
-_STOCK_PROBE = [256, 1024, 1024, -2.4603, 9.4144, -7.599, -6.4194, 0.8005, 8.8774, 1.1339]
-_STOCK_PROBE += [-1.0004, -0.3089, -0.4637, -1.2596, -0.3828, 7.2567, 0.7408, 0.3988, -3.1802]
+_STOCK_SHAPE = (6, 32, 2, 1, 1024, 300, "SL")
+_STOCK_PROBE = [256, 1024, 256, 1024, 256, 1024, -1.1425, 8.0929, -6.4156, -5.6942, 1.1926, 10.2385, 2.23]
+_STOCK_PROBE += [0.4024, -1.4514, 0.072, -2.1947, 0.3666, 5.8002, -0.1088, 2.0037, -3.1602]
 
 
 @functools.cache
@@ -2172,6 +2172,9 @@ def _probe(config: Config) -> tuple[list[float], bool]:
     """
     rng = np.random.RandomState(0)  # which, unlike the newer generators, NumPy promises never to change
     noise, tokens = rng.standard_normal(10_007).astype(np.float32), rng.randint(config.vocab_size, size=(1, 24))
+    # So that what happens at a window's edge and at a document's start shows too, in so few tokens.
+    windows, config = config.windows, replace(config, short_window=5, window_pattern="SL")
+    tokens[0, 14] = config.vocab_size - len(Special._fields)
     try:
         device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
@@ -2196,7 +2199,7 @@ def _probe(config: Config) -> tuple[list[float], bool]:
     params = jax.tree.map_with_path(shared_weight, param_specs(config), is_leaf=_is_spec)
     with jax.default_matmul_precision("highest"):
         full, cached = (np.asarray(scores).tolist() for scores in run(params, tokens))
-    return [*config.windows, *full[:16]], _agree(full, cached)
+    return [*windows, *full[:16]], _agree(full, cached)
 
 
 def _agree(one: Sequence[float], other: Sequence[float]) -> bool:
@@ -2214,7 +2217,7 @@ def _describe_model(checkpoint: Checkpoint) -> dict[str, Any] | None:
     probe, can_cache = _probe(checkpoint.config)
     if not can_cache:
         _notice_once(_CACHE_WARNING)
-    return {"source": _SOURCE, "path": os.fsencode(Path(__file__).resolve()), "probe": probe, "can_cache": can_cache}
+    return {"source": _SOURCE, "path": os.fsencode(Path(__file__).resolve()), "logits": probe, "can_cache": can_cache}
 
 
 _CACHE_WARNING = (
@@ -2225,8 +2228,8 @@ _CACHE_WARNING = (
 
 def _is_same_model(checkpoint: Checkpoint) -> bool:
     """Whether this code computes the model that a loaded checkpoint was trained as."""
-    if recorded := checkpoint.run["loaded"][1]:
-        return recorded["source"] == _SOURCE or _agree(_probe(checkpoint.config)[0], recorded["probe"])
+    if "logits" in (recorded := checkpoint.run["loaded"][1] or {}):
+        return recorded["source"] == _SOURCE or _agree(_probe(checkpoint.config)[0], recorded["logits"])
     return _is_stock_model()
 
 

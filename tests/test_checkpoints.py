@@ -41,7 +41,7 @@ def flip_a_bit(path):
 
 def drop_a_config_field(path):
     record = msgpack.unpackb(path.read_bytes())
-    del record["config"]["window_pattern"]
+    del record["config"]["window_pattern"], record["checksum"]
     path.write_bytes(msgpack.packb(record))
 
 

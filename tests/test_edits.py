@@ -220,11 +220,18 @@ def test_the_probe_sees_whose_weights_a_layer_takes(monkeypatch):
     assert not common._is_stock_model()
 
 
+def test_the_probe_sees_how_a_layer_uses_its_window(monkeypatch):
+    attend = common.attend
+    monkeypatch.setattr(common, "_probe", common._probe.__wrapped__)
+    monkeypatch.setattr(common, "attend", lambda devices, q, k, v, window: attend(devices, q, k, v, window // 2))
+    assert not common._is_stock_model()
+
+
 def test_a_checkpoint_that_lacks_a_field_takes_todays_value(tmp_path):
     saved = support.random_checkpoint()
     common.save_checkpoint(tmp_path, saved)
     record = msgpack.unpackb((tmp_path / common._MARKER).read_bytes())
-    del record["config"]["qk_gain"]
+    del record["config"]["qk_gain"], record["checksum"]
     (tmp_path / common._MARKER).write_bytes(msgpack.packb(record))
     assert common.load_checkpoint(tmp_path).config == saved.config
 
