@@ -1,5 +1,6 @@
 """tools/compare.py and its statistics. Most tests train with a stand-in for pretrain.py, whose results are known."""
 
+import functools
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import support
 import verdicts
 
 import common
+import tok
 
 # ---- Statistics
 
@@ -36,7 +38,23 @@ def test_no_true_difference_seldom_gets_a_verdict(variants, seeds, shared):
     for _ in range(1000):
         base, *others = simulated(rng, [0] * variants, seeds, shared)
         false += any(verdicts.difference(base, other, variants).verdict != "inconclusive" for other in others)
-    assert 20 <= false <= 60
+    assert false <= 60
+
+
+def test_a_sweep_gives_no_more_false_verdicts(monkeypatch):
+    """Both sides have one true curve, and a single choice for all seeds would be called a quarter of the time."""
+    rng, false = np.random.default_rng(0), 0
+
+    @functools.cache
+    def outcome(arm, seed):
+        return compare._Outcome(2 + 0.03 * abs(arm[-1]) + rng.normal(0, 0.02))
+
+    monkeypatch.setattr(compare, "_outcome", outcome)
+    for trial in range(1000):
+        sweeps = [[(trial, side, value) for value in (-1, 0, 1)] for side in range(2)]
+        bpb = [[outcome(compare._choose(sweep, seed), seed).bpb for seed in range(8)] for sweep in sweeps]
+        false += verdicts.difference(*np.array(bpb)).verdict != "inconclusive"
+    assert false <= 60
 
 
 def test_intervals_cover_a_true_difference():
@@ -56,12 +74,12 @@ def test_the_seeds_asked_for_settle_it_four_times_in_five():
     ("base", "variant", "verdict"),
     [
         ([2, 2.1, 2.2], [1.9, 2.001, 2.1], "better"),
-        ([2, 2.1, 2.2], [2.000001, 2.100001, 2.200001], "inconclusive"),  # rounding, however steady
+        ([2, 2.1, 2.2], [2.0005, 2.1005, 2.2005], "inconclusive"),  # rounding, however steady
         ([2], [1], "inconclusive"),
         ([2, 2.1, 2.2], [1.9, 2.001, np.nan], "inconclusive"),  # better only where it survived
         ([2, 2.1, 2.2], [2.1, 2.201, np.nan], "worse"),
         ([2, 2.1, np.nan], [2.1, 2.201, 2.3], "inconclusive"),
-        ([2, 2.1], [np.nan, np.nan], "worse"),
+        ([2, 2.1, 2.2], [np.nan] * 3, "worse"),
         ([np.nan, np.nan], [np.nan, np.nan], "inconclusive"),
     ],
 )
@@ -85,6 +103,9 @@ def test_the_multiplier_recovers_a_power_law_but_not_far_past_its_ends(floor, si
 
     assert found(0, 5).value == pytest.approx(5, rel=1e-3)
     assert found(top, 1.5, cost=2).value == pytest.approx(0.75, rel=1e-3)
+    holed = law(flops, floor)
+    holed[top, 0] = np.nan
+    assert verdicts.multiplier(flops, holed, 0, flops[0], law(5 * flops[0], floor)).value == pytest.approx(5, rel=1e-3)
     assert found(top, 5) is found(0, 0.2) is None
     assert verdicts.multiplier(flops, law(flops)[::-1], 0, flops[0], law(flops[0])) is None
 
@@ -117,7 +138,7 @@ STAND_IN = """
 import argparse, json, math, os, pathlib, random, sys, time
 parser = argparse.ArgumentParser()
 numbers = "depth=2 aspect-ratio=64 head-dim=128 max-seq-len=64 total-batch-size=1024 num-iterations=0 target-flops=0 "
-numbers += "weight-decay=0.28 matrix-lr=0.02 seed=0 mlp-ratio=1 device-batch-size=0 save-every=0 "
+numbers += "weight-decay=0.28 matrix-lr=0.02 seed=0 mlp-ratio=1 save-every=0 "
 numbers += "gain=1 best-lr=0.02 diverge=-1 crash=-1"
 for name, default in (pair.split("=") for pair in numbers.split()):
     parser.add_argument(f"--{name}", type=float, default=float(default))
@@ -141,8 +162,9 @@ if a.seed == a.diverge:
 if a.seed == a.crash:
     sys.exit("error: out of memory")
 bpb = 10 * (a.gain * params * steps * batch) ** -0.06 + 0.01 * (math.log(params / (steps * batch)) ** 2)
-bpb += 0.1 * math.log(a.matrix_lr / a.best_lr) ** 2 + random.Random(a.seed).gauss(0, 0.02) + a.device_batch_size / 1000
+bpb += 0.1 * math.log(a.matrix_lr / a.best_lr) ** 2 + random.Random(a.seed).gauss(0, 0.02)
 summary = {"tokens": steps * batch, "seconds": 2, "decay": decay, "last": {"val_bpb": bpb}}
+summary |= {"devices": os.environ.get("CHIP", "cpu"), "jax": "1"}
 pathlib.Path(a.out, "summary.json").write_text(json.dumps(summary))
 """
 
@@ -179,14 +201,15 @@ def summary(row):
 
 
 def test_verdicts_and_files_and_a_diverged_run_costs_no_other(bench, capsys):
-    sides = {"good": "--gain 2", "bad": "--gain 0.5", "shaky": "--gain 2 --diverge 0", "split": "--device-batch-size 2"}
+    sides = {"good": "--gain 2", "bad": "--gain 0.5", "shaky": "--gain 2 --diverge 0", "idle": "--gain 1"}
     results, started = bench("--seeds", 3, **sides)
     found = {name: row["verdict"] for name, row in results["variants"].items()}
-    assert found == {"good": "better", "bad": "worse", "shaky": "inconclusive", "split": "inconclusive"}
+    assert found == {"good": "better", "bad": "worse", "shaky": "inconclusive", "idle": "inconclusive"}
     good, (table, progress) = results["variants"]["good"], capsys.readouterr()
     assert good["interval"][0] <= good["difference"] <= good["interval"][1] < 0
     assert started == 15 and progress.index("15 runs to train, with 1.39e+13 FLOPs") < progress.index("run 1/15")
     assert "shaky: it diverged on seed 0" in table and table.strip() in (bench.out / "report.md").read_text()
+    assert "idle: it equals the base on every seed" in table and not results["variants"]["idle"]["seeds_needed"]
     assert (bench.out / "report.png").read_bytes().startswith(b"\x89PNG")
     assert bench("--seeds", 3, **sides) == (results, 0)
 
@@ -195,7 +218,9 @@ def test_only_what_is_new_is_trained(bench, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # it needs no plots
     edited = shutil.copytree(bench.code, tmp_path / "edited")
     assert bench(mine=edited)[1] == 4
-    assert bench("--seeds", 3, mine=edited)[1] == 2
+    monkeypatch.setenv("CHIP", "gpu")
+    results, started = bench("--seeds", 3, mine=edited)
+    assert started == 2 and "not all made alike: cpu, JAX 1; gpu" in results["variants"]["mine"]["notes"][-1]
     (edited / "chat.py").write_text("# no part of pretraining")
     assert bench(base="--save-every 5", mine=edited)[1] == 0
     (edited / "pretrain.py").write_text("import idea" + STAND_IN.replace("a.gain", "idea.GAIN"))
@@ -205,8 +230,8 @@ def test_only_what_is_new_is_trained(bench, tmp_path, monkeypatch):
         assert (results["variants"]["mine"]["verdict"], started) == (verdict, 2)
     bench.tokens = shutil.copytree(bench.tokens, tmp_path / "moved")
     assert bench(mine=edited)[1] == 0
-    manifest = common.read_json(bench.tokens / "tokens.json")
-    common.write_json(bench.tokens / "tokens.json", manifest | {"val": manifest["train"]})
+    text = support.write_jsonl(tmp_path / "text.jsonl", support.generated_text(100, seed=1))
+    tok.main(["--data", text, "--vocab-size", 270, "--out", bench.tokens, "--overwrite"])
     assert bench(mine=edited)[1] == 4
 
 
@@ -231,10 +256,10 @@ def test_sides_get_the_same_length_and_decay(bench, same):
 def test_a_sweep_chooses_on_other_seeds_and_says_when_it_ends_at_an_edge(bench):
     results, started = bench("--sweep", "matrix-lr=0.01,0.02,0.04", hot="--best-lr 0.08")
     base, hot = results["base"], results["variants"]["hot"]
-    assert (base["setting"], hot["setting"], started) == ("--matrix-lr 0.02", "--matrix-lr 0.04", 2 * (3 + 2))
-    assert not base["notes"] and "edge" in hot["notes"][0]
+    assert (base["setting"], hot["setting"], started) == ("--matrix-lr 0.02", "--matrix-lr 0.04", 2 * 2 * (3 + 1))
+    assert "edge" not in str(base["notes"]) and "edge" in hot["notes"][0]
     assert hot["difference"] == pytest.approx(0.1 * np.log(2) ** 2)
-    assert base["sweep"]["0.02"] not in base["bpb"]
+    assert base["sweep"]["0.02"] != pytest.approx(np.mean(base["bpb"]))
 
 
 def test_a_ladder_gets_distinct_widths_and_a_multiplier(bench):
@@ -259,6 +284,7 @@ def test_iso_flop_curves_give_the_best_size_for_each_budget(bench):
     [
         (["--variant", "x=--no-such-flag"], "x cannot run, so nothing was trained.*--no-such-flag"),
         (["--sweep", "matrix-lr=0.1,fast"], "cannot run.*fast"),
+        (["--variant", "x=--total-batch-size 262144"], "x's share is 1.50 steps"),
         (["--variant", "x=--see 3"], "x cannot set --seed"),
         (["--variant", "x=--packing crop"], "belongs in --base"),
         (["--variant", "x=--max-seq-len 96"], "validate on other tokens"),
@@ -273,6 +299,13 @@ def test_mistakes_are_refused_before_any_run(bench, flags, message):
     with pytest.raises(common.UserError, match=message):
         bench(*flags, good="--gain 2")
     assert not bench.started()
+
+
+def test_another_report_is_not_replaced(bench):
+    bench.out.mkdir()
+    (bench.out / "report.md").write_text("mine")
+    with pytest.raises(common.UserError, match="not from a comparison"):
+        bench(good="--gain 2")
 
 
 def test_a_failure_is_not_taken_for_divergence(bench):

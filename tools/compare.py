@@ -36,11 +36,19 @@ import common
 from common import UserError, log
 
 _SCRIPTS = ("pretrain.py", "common.py")
-_NOT_FOR_SIDES = ("--data", "--out", "--seed", "--from", "--overwrite", "--dry-run", "--import-nanochat")
+_NOT_FOR_SIDES: tuple[str, ...] = (
+    "--data",
+    "--out",
+    "--seed",
+    "--from",
+    "--overwrite",
+    "--dry-run",
+    "--import-nanochat",
+)
+_NOT_FOR_SIDES += ("--vocab-size", "--target")
 _ONLY_FOR_BASE = ("--eval-tokens", "--packing", "--target-flops", "--target-param-data-ratio")
-_ONLY_SPEED = ("--device-batch-size", "--attention-tile", "--remat", "--plain-xla")
 _ONLY_RECORDS = ("--wandb", "--tensorboard", "--save-every", "--save-minutes")  # adding one retrains nothing
-_FIRST_SWEEP_SEED = 1000  # a value chosen on the seeds that judge it would look better than it is
+_SWEEP_SEEDS = 1000  # seed N trains with the setting that did best on seed N + this
 
 # ---- Sides
 
@@ -55,16 +63,16 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
 
 
-def _take(flags: Sequence[str], *names: str) -> tuple[dict[str, str], list[str]]:
-    """Those of `names` that are given, in any spelling that pretrain.py accepts, and the remaining flags."""
-    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+def _take(flags: Sequence[str], *names: str, exact: bool = False) -> tuple[dict[str, str], list[str]]:
+    """Those of `names` that are given, also if shortened as pretrain.py allows, and the remaining flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=not exact, argument_default=argparse.SUPPRESS)
     for name in names:
         parser.add_argument(name, dest=name, nargs="?", const="")
     given, rest = parser.parse_known_args(flags)
     return vars(given), rest
 
 
-def _freeze(source: str, out: Path) -> Path:
+def _freeze(source: str, others: Path, out: Path) -> Path:
     """Copy a folder's or a revision's scripts, so that an edit made meanwhile cannot reach half of a side's runs."""
 
     def git(*words: str) -> bytes:
@@ -79,12 +87,12 @@ def _freeze(source: str, out: Path) -> Path:
         raise UserError(f"{source} holds neither pretrain.py nor common.py; give the folder of your edited copies")
     files, wanted = {}, list(_SCRIPTS)
     for name in wanted:  # which grows by the modules that they import from beside them
-        if name not in names:
-            files[name] = (_ROOT / name).read_bytes()
+        if name not in names:  # a folder may hold only what was edited
+            files[name] = (others / name).read_bytes()
         else:
             files[name] = (folder / name).read_bytes() if folder.is_dir() else git("show", f"{source}:./{name}")
         imports = re.findall(r"^ *(?:import|from) (\w+)", files[name].decode(errors="replace"), re.M)
-        wanted += {f"{module}.py" for module in imports} & set(names) - set(wanted)
+        wanted += {f"{module}.py" for module in imports} & {*names, *os.listdir(others)} - set(wanted)
     frozen = out / "code" / _digest(sorted(files.items()))
     frozen.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
@@ -112,14 +120,13 @@ def _sides(args: argparse.Namespace) -> list[_Side]:
         except ValueError as error:
             raise UserError(f"cannot read the flags of {name}: {error}") from None
         source = flags.pop(0) if flags and not flags[0].startswith("-") else None
+        flags = _take(flags, "--depth")[1] if args.depths and not sides else flags
+        _refuse(name, flags, ours, "compare.py decides that here, so leave it out")
         if sides:
             _refuse(name, flags, _ONLY_FOR_BASE, shared)
             _refuse(name, flags, swept, "--sweep would replace it")
-        else:
-            flags = _take(flags, "--depth")[1] if args.depths else flags
-        _refuse(name, flags, ours, "compare.py decides that here, so leave it out")
-        code = sides[0].code if sides and not source else _freeze(source or str(_ROOT), args.out)
-        sides.append(_Side(name, code, flags))
+        others = sides[0].code if sides else _ROOT
+        sides.append(_Side(name, _freeze(source or str(others), others, args.out), flags))
     return sides
 
 
@@ -146,6 +153,7 @@ class _Arm(NamedTuple):
     flags: list[str]
     plan: _Plan
     flops: float
+    validated: int  # tokens
     folder: Path
     notes: list[str]
 
@@ -154,8 +162,8 @@ class _Arm(NamedTuple):
         return ", ".join(filter(None, [self.side.name, self.size, " ".join(_words(self.setting))]))
 
 
-def _words(flags: dict[str, Any]) -> list[str]:
-    return [str(word) for pair in flags.items() for word in pair]
+def _words(flags: dict[str, str]) -> list[str]:
+    return [word for pair in flags.items() for word in pair]
 
 
 def _start(args: argparse.Namespace, side: _Side, flags: Sequence[str], **streams: Any) -> subprocess.Popen[str]:
@@ -202,12 +210,22 @@ def _ladder(args: argparse.Namespace, base: _Side) -> list[list[str]]:
     given = _take(flags, "--head-dim", "--aspect-ratio")[0]
     for heads in ([], ["--head-dim", str(math.gcd(128, int(given.get("--aspect-ratio", 64))))]):
         ladder = [[*heads, *flags, "--depth", str(depth)] for depth in args.depths]
-        widths = [_measure(args, base, flags)[0].width for flags in ladder]
+        widths = [_measure(args, base, rung)[0].width for rung in ladder]
         if len(set(widths)) == len(widths):
             if heads:
                 log(f"using {' '.join(heads)}, so that every depth has a width of its own")
             return ladder
     raise UserError(f"these depths get the widths {widths}; give a --head-dim that divides --aspect-ratio")
+
+
+def _whole_steps(name: str, exact: float, notes: list[str]) -> int:
+    steps = max(1, round(exact))
+    if abs(error := steps / exact - 1) > 0.05:
+        cure = "lower --total-batch-size, or train for longer"
+        raise UserError(f"{name}'s share is {exact:.2f} steps, and {steps} would be no fair comparison; {cure}")
+    if abs(error) > 0.005:
+        notes.append(f"whole steps make its run {abs(error):.1%} too {'long' if error > 0 else 'short'}")
+    return steps
 
 
 def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budget: float | None) -> Iterator[_Arm]:
@@ -216,34 +234,37 @@ def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budge
     shared = [*_take(shared, "--num-iterations")[1], "--total-batch-size", str(base.batch)]
     _, base_step_flops, base_factor = _measure(args, sides[0], shared)
     size = ", ".join([f"depth {base.depth}"] * bool(args.depths) + [f"{budget or 0:g} FLOPs"] * bool(budget))
+    validation = _take(shared, "--packing", "--eval-tokens")[0]
+    packing, eval_tokens = validation["--packing"], int(validation["--eval-tokens"])
+    validated = base.context * len(args.val.first_rows(eval_tokens, base.context, packing))
     for side, *values in itertools.product(sides, *(values for _, values in args.sweep)):
         setting = {f"--{name}": value for (name, _), value in zip(args.sweep, values, strict=True)}
         own = [*(side.flags if side is not sides[0] else []), *_words(setting)]
         given, notes = _take(own, "--num-iterations", "--weight-decay")[0], []
         plan, step_flops, factor = _measure(args, side, [*shared, *own])
-        pins: dict[str, Any] = {"--num-iterations": max(1, round(base.steps * base.batch / plan.batch))}
         if "--num-iterations" in given:
-            pins["--num-iterations"] = _dry_run(args, side, [*shared, *own]).steps
+            steps = _dry_run(args, side, [*shared, *own]).steps
             notes.append("it sets its own length, so look at its tokens and FLOPs")
         elif budget or args.same == "flops":
-            pins["--num-iterations"] = max(1, round((budget or base.steps * base_step_flops) / step_flops))
+            steps = _whole_steps(side.name, (budget or base.steps * base_step_flops) / step_flops, notes)
+        else:
+            steps = _whole_steps(side.name, base.steps * base.batch / plan.batch, notes)
+        flags = [*shared, *own, "--num-iterations", str(steps)]
         # A plan's decay suits the run that the model's size would get, and here the base's size sets the run.
         scale = math.sqrt(plan.batch / base.batch)
         resized = plan.params != base.params and not math.isclose(factor, base_factor * scale, rel_tol=0.01)
         if resized and factor and "--weight-decay" not in given:
-            pins["--weight-decay"] = f"{base.decay * scale / factor:.4g}"
-            notes.append(f"it gets --weight-decay {pins['--weight-decay']}, which at its size equals the base's decay")
-        validation = _take(shared, "--packing", "--eval-tokens")[0]
+            flags += ["--weight-decay", f"{base.decay * scale / factor:.4g}"]
+            notes.append(f"it gets --weight-decay {flags[-1]}, which at its size equals the base's decay")
         whole = math.lcm(plan.context, base.context)
-        if plan.context != base.context and (
-            validation["--packing"] == "crop" or int(validation["--eval-tokens"]) % whole
-        ):
+        if plan.context != base.context and (packing == "crop" or eval_tokens % whole):
             cure = f"give --base --packing keep, and --eval-tokens that are a multiple of {whole}"
             raise UserError(f"with another context, {side.name} would validate on other tokens than the base; {cure}")
-        flags, plan = [*shared, *own, *_words(pins)], plan._replace(steps=pins["--num-iterations"])
-        key = _digest(side.code.name, args.fingerprint, _take(flags, *_ONLY_RECORDS)[1])
-        folder = args.out / "runs" / side.name / key
-        yield _Arm(side, size, budget, setting, flags, plan, plan.steps * step_flops, folder, notes)
+        if packing == "crop" and side.code != sides[0].code:
+            notes.append("if its code crops otherwise than the base's, it is validated on other tokens")
+        key = _digest(side.code.name, args.fingerprint, _take(flags, *_ONLY_RECORDS, exact=True)[1])
+        folder, plan = args.out / "runs" / side.name / key, plan._replace(steps=steps)
+        yield _Arm(side, size, budget, setting, flags, plan, steps * step_flops, validated, folder, notes)
 
 
 # ---- Runs
@@ -253,17 +274,18 @@ def _is_done(arm: _Arm, seed: int) -> bool:
     return any((arm.folder / f"seed_{seed}" / name).exists() for name in ("summary.json", "diverged.json"))
 
 
-def _outcome(arm: _Arm, seed: int) -> tuple[float, float]:
-    """A finished run's bits per byte and tokens per second, or nan if it diverged."""
+class _Outcome(NamedTuple):
+    bpb: float = math.nan  # if it diverged
+    tokens_per_s: float = math.nan
+    machine: str = ""
+
+
+def _outcome(arm: _Arm, seed: int) -> _Outcome:
     if not (path := arm.folder / f"seed_{seed}" / "summary.json").exists():
-        return math.nan, math.nan
-    summary = common.read_json(path)
-    bpb = summary["last"]["val_bpb"]
-    return (bpb if math.isfinite(bpb) else math.nan), summary["tokens"] / summary["seconds"]
-
-
-def _bpb(arm: _Arm, seeds: range) -> np.ndarray:
-    return np.array([_outcome(arm, seed)[0] for seed in seeds])
+        return _Outcome()
+    run = common.read_json(path)
+    bpb, machine = run["last"]["val_bpb"], f"{run['devices']}, JAX {run['jax']}"
+    return _Outcome(bpb, run["tokens"] / run["seconds"], machine) if math.isfinite(bpb) else _Outcome()
 
 
 def _train(args: argparse.Namespace, arm: _Arm, seed: int, title: str) -> None:
@@ -288,99 +310,112 @@ def _train(args: argparse.Namespace, arm: _Arm, seed: int, title: str) -> None:
                 f"Its output is in {path}. The finished runs are kept, and the same command carries on."
             )
         common.write_json(folder / "diverged.json", cause)
-    bpb = _outcome(arm, seed)[0]
+    bpb = _outcome(arm, seed).bpb
     log(f"{title}: {'diverged' if math.isnan(bpb) else f'{bpb:.4f} bits per byte'}")
 
 
-def _to_do(arms: Sequence[_Arm], seeds: range) -> list[tuple[_Arm, int]]:
-    """Seed by seed, so that a broken side shows early."""
-    return [(arm, seed) for seed in seeds for arm in arms if not _is_done(arm, seed)]
+def _choose(sweep: list[_Arm], seed: int) -> _Arm:
+    """The setting for one seed, found on another seed, as a run that chose itself would look too good.
+
+    Each seed makes a choice of its own, so that the interval takes in the luck of choosing.
+    """
+    return min(sweep, key=lambda arm: np.nan_to_num(_outcome(arm, _SWEEP_SEEDS + seed).bpb, nan=math.inf))
 
 
-def _train_all(args: argparse.Namespace, runs: list[tuple[_Arm, int]], word: str) -> None:
-    for number, (arm, seed) in enumerate(runs, 1):
-        _train(args, arm, seed, f"{word} {number}/{len(runs)}: {arm.label}, seed {seed}")
+def _runs(args: argparse.Namespace, sweeps: list[list[_Arm]]) -> Iterator[tuple[_Arm, int]]:
+    """Seed by seed, so that a broken side shows early. A choice is made only when its turn comes."""
+    for seed, sweep in itertools.product(range(args.seeds), sweeps):
+        yield from ((arm, _SWEEP_SEEDS + seed) for arm in sweep if args.sweep)
+        yield _choose(sweep, seed), seed
 
 
-def _choose(sweep: list[_Arm], seeds: range) -> _Arm:
-    return min(sweep, key=lambda arm: np.nan_to_num(_bpb(arm, seeds), nan=math.inf).mean() if seeds else 0)
+def _train_all(args: argparse.Namespace, sweeps: list[list[_Arm]]) -> None:
+    runs = list(_runs(args, sweeps))
+    left = [arm for arm, seed in runs if not _is_done(arm, seed)]
+    flops, disk = sum(arm.flops for arm in left), sum(12 * arm.plan.params for arm in left)  # weights and moments
+    done = f"{len(runs) - len(left)} of the {len(runs)} are done"
+    log(f"{len(left)} runs to train, with {flops:.3g} FLOPs and up to {disk / 1e9:.2f} GB of checkpoints; {done}")
+    for number, (arm, seed) in enumerate(() if args.dry_run else _runs(args, sweeps), 1):
+        if not _is_done(arm, seed):
+            _train(args, arm, seed, f"run {number}/{len(runs)}: {arm.label}, seed {seed}")
 
 
-def _describe_cost(sweeps: list[list[_Arm]], sweep_seeds: range, seeds: range) -> str:
-    runs, total = [], 0
-    for sweep in sweeps:
-        tuning = _to_do(sweep, sweep_seeds)
-        # Until a sweep has finished, its dearest setting stands for the one that it will choose.
-        chosen = max(sweep, key=lambda arm: arm.flops) if tuning else _choose(sweep, sweep_seeds)
-        runs += tuning + ([(chosen, seed) for seed in seeds] if tuning else _to_do([chosen], seeds))
-        total += len(sweep) * len(sweep_seeds) + len(seeds)
-    flops = sum(arm.flops for arm, _ in runs)
-    return f"{len(runs)} runs to train, with {flops:.3g} FLOPs; {total - len(runs)} of the {total} are done"
-
-
-# ---- Results. A row is a side at one size, with the setting that its sweep chose.
+# ---- Results. A row is a side at one size.
 
 _Row = dict[str, Any]
 
 
-def _row(args: argparse.Namespace, sweep: list[_Arm], sweep_seeds: range, seeds: range) -> _Row:
-    arm = _choose(sweep, sweep_seeds)
-    bpb, speeds = np.array([_outcome(arm, seed) for seed in seeds]).T
-    notes = list(arm.notes)
-    for tried, tried_seeds in [(arm, seeds), *((other, sweep_seeds) for other in sweep)]:
-        if lost := [str(seed) for seed in tried_seeds if math.isnan(_outcome(tried, seed)[0])]:
-            notes.append(" ".join(["it diverged on seed", ", ".join(lost), *_words(tried.setting)]))
+def _row(args: argparse.Namespace, sweep: list[_Arm]) -> _Row:
+    chosen = [_choose(sweep, seed) for seed in range(args.seeds)]
+    arm = max(sweep, key=chosen.count)
+    outcomes = [_outcome(one, seed) for seed, one in enumerate(chosen)]
+    finished, notes = [outcome for outcome in outcomes if outcome.machine], list(arm.notes)
+    for one, seed in _runs(args, [sweep]):
+        if math.isnan(_outcome(one, seed).bpb):
+            notes.append(" ".join([f"it diverged on seed {seed}", *_words(one.setting)]))
     for name, values in args.sweep:
         with contextlib.suppress(ValueError):  # words have no order, and so no edge
-            if float(chosen := arm.setting[f"--{name}"]) in (min(map(float, values)), max(map(float, values))):
-                notes.append(f"its best --{name}, {chosen}, is at the edge of the sweep, so a wider one may do better")
+            if float(best := arm.setting[f"--{name}"]) in (min(map(float, values)), max(map(float, values))):
+                notes.append(f"its best --{name}, {best}, is at the edge of the sweep, so a wider one may do better")
+    tokens = arm.plan.steps * arm.plan.batch
+    if tokens > args.train.size:
+        notes.append(f"it goes through the training tokens at least {tokens / args.train.size:.1f} times")
+    tried = {
+        " ".join(one.setting.values()): np.mean([_outcome(one, _SWEEP_SEEDS + seed).bpb for seed in range(args.seeds)])
+        for one in sweep
+        if args.sweep
+    }
     return {
         "side": arm.side.name,
         "size": arm.size,
         "depth": arm.plan.depth,
         "budget": arm.budget,
         "setting": " ".join(_words(arm.setting)),
-        "bpb": bpb.tolist(),
+        "chosen_by": chosen.count(arm),
+        "sweep": tried,
+        "bpb": [outcome.bpb for outcome in outcomes],
         "params": arm.plan.params,
-        "tokens": arm.plan.steps * arm.plan.batch,
+        "tokens": tokens,
         "flops": arm.flops,
-        "tokens_per_s": float(np.nanmedian(speeds)) if np.isfinite(speeds).any() else None,
-        "sweep": {" ".join(one.setting.values()): _bpb(one, sweep_seeds).mean() for one in sweep if sweep_seeds},
+        "tokens_per_s": np.median([outcome.tokens_per_s for outcome in finished]) if finished else None,
+        "machines": sorted({outcome.machine for outcome in finished}),
+        "validated": arm.validated,
         "notes": notes,
-        "code": str(arm.side.code),
         "flags": arm.flags,
         "folder": str(arm.folder),
     }
 
 
-def _judge(sides: dict[str, list[_Row]], is_ladder: bool) -> None:
+def _judge(args: argparse.Namespace, sides: dict[str, list[_Row]]) -> None:
     """Add to each variant's rows how they compare with the base's."""
     base, *variants = sides.values()
     claims = len(variants) * len(base)
     flops, curve = (np.array([row[key] for row in base]) for key in ("flops", "bpb"))
     for rows in variants:
         for at, row in enumerate(rows):
-            found = verdicts.difference(curve[at], np.array(row["bpb"]), claims)
-            recipes = [(one["code"], _take(one["flags"], *_ONLY_SPEED, *_ONLY_RECORDS)[1]) for one in (row, base[at])]
-            if recipes[0] == recipes[1]:  # one test in twenty would call even this
-                found = verdicts.Difference(found.difference, found.interval)
-                row["notes"].append("its code and its recipe are the base's, so only rounding and speed can differ")
-            row |= found._asdict()
-            if is_ladder:
-                gain = verdicts.multiplier(flops, curve, at, row["flops"], np.array(row["bpb"]), claims)
+            bpb, note = np.array(row["bpb"]), row["notes"].append
+            row |= verdicts.difference(curve[at], bpb, claims, args.margin)._asdict()
+            if (bpb == curve[at]).all():
+                note("it equals the base on every seed, so the change had no effect")
+            elif row["interval"] and max(map(abs, row["interval"])) <= args.margin:
+                note(f"it is within the margin, {args.margin:g}, of the base")
+            if len(machines := sorted({*row["machines"], *base[at]["machines"]})) > 1:
+                note(f"its runs and the base's were not all made alike: {'; '.join(machines)}")
+            if len(args.depths) > 1 and not args.flops:
+                gain = verdicts.multiplier(flops, curve, at, row["flops"], bpb, claims)
                 row["multiplier"], row["multiplier_interval"] = gain or (None, None)
                 if not gain:
-                    row["notes"].append("no multiplier, as the base's curve does not fall steadily to its score")
+                    note("no multiplier, which needs finished runs, and a base that falls steadily to near its score")
 
 
 def _best_sizes(rows: list[_Row], claims: int) -> dict[str, Any]:
     """One side's iso-FLOP fits."""
     fits = []
     for budget in sorted({row["budget"] for row in rows}):
-        curve = [row for row in rows if row["budget"] == budget and not np.isnan(row["bpb"]).any()]
+        curve = [row for row in rows if row["budget"] == budget and not np.isnan(row["bpb"]).all()]
         sizes, bpb = (np.array([row[key] for row in curve]) for key in ("params", "bpb"))
         params, interval = verdicts.best_size(sizes, bpb, claims) or (None, None)
-        depth = min(curve, key=lambda row: np.mean(row["bpb"]))["depth"] if curve else None
+        depth = min(curve, key=lambda row: np.nanmean(row["bpb"]))["depth"] if curve else None
         fits.append({"flops": budget, "params": params, "interval": interval, "best_depth_tried": depth})
     found = {fit["flops"]: fit["params"] for fit in fits if fit["params"]}
     return {"budgets": fits, "exponent": verdicts.growth([*found], [*found.values()]) if len(found) > 1 else None}
@@ -389,9 +424,9 @@ def _best_sizes(rows: list[_Row], claims: int) -> dict[str, Any]:
 # ---- The report
 
 
-def _show(value: float | None, form: str, interval: Sequence[float] | None = None) -> str:
-    shown = "" if value is None or math.isnan(value) else format(value, form)
-    return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown
+def _show(value: float | None, form: str, interval: Sequence[float] | None) -> str:
+    shown = "" if value is None else format(value, form)
+    return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown and f"{shown} (no interval)"
 
 
 def _table(rows: list[dict[str, str]]) -> str:
@@ -410,7 +445,7 @@ def _cells(row: _Row) -> dict[str, str]:
     return {
         "Size": row["size"],
         "Side": row["side"],
-        "Best setting": row["setting"],
+        "Best setting": row["setting"] and f"{row['setting']}, for {row['chosen_by']} of {len(row['bpb'])} seeds",
         "Bits per byte": "diverged" if np.isnan(row["bpb"]).all() else f"{np.nanmean(row['bpb']):.4f}",
         "Difference (95%)": _show(row.get("difference"), "+.4f", row.get("interval")),
         "Verdict": verdict,
@@ -418,7 +453,7 @@ def _cells(row: _Row) -> dict[str, str]:
         "Parameters": f"{row['params']:,}",
         "Tokens": f"{row['tokens']:,}",
         "FLOPs": f"{row['flops']:.3g}",
-        "Tokens/s": _show(row["tokens_per_s"], ",.0f"),
+        "Tokens/s": f"{row['tokens_per_s']:,.0f}" if row["tokens_per_s"] else "",
     }
 
 
@@ -430,7 +465,7 @@ def _describe(rows: list[_Row], fits: dict[str, Any], seeds: int) -> str:
             {
                 "Side": name,
                 "FLOPs": f"{fit['flops']:g}",
-                "Best depth tried": _show(fit["best_depth_tried"], "d"),
+                "Best depth tried": str(fit["best_depth_tried"] or ""),
                 "Best parameters (95%)": _show(fit["params"], ",.0f", fit["interval"]) or "not between these depths",
             }
             for name, side in fits.items()
@@ -438,8 +473,9 @@ def _describe(rows: list[_Row], fits: dict[str, Any], seeds: int) -> str:
         ]
         parts.append(_table(best))
         exponents = {name: side["exponent"] for name, side in fits.items() if side["exponent"] is not None}
-        notes += [f"- {name}: the best size grows as FLOPs^{exponent:.2f}." for name, exponent in exponents.items()]
-    legend = f"Seeds: {seeds}. A negative difference is better. The differences' intervals hold together at 95%."
+        notes += [f"- {name}: the best size grows as FLOPs^{x:.2f} (no interval)." for name, x in exponents.items()]
+    legend = f"Seeds: {seeds}. Validated on {rows[0]['validated']:,} tokens. A negative difference is better, "
+    legend += "and the differences' intervals hold together at 95%."
     return "\n\n".join(filter(None, [*parts, "\n".join(notes), legend]))
 
 
@@ -486,7 +522,7 @@ def _plot(sides: dict[str, list[_Row]], path: Path) -> str:
 
 def _report(args: argparse.Namespace, rows: list[_Row]) -> None:
     sides = {row["side"]: [other for other in rows if other["side"] == row["side"]] for row in rows}
-    _judge(sides, is_ladder=len(args.depths) > 1 and not args.flops)
+    _judge(args, sides)
     claims = len(sides) * len(args.flops)
     fits = {name: _best_sizes(rows, claims) for name, rows in sides.items() if args.flops and args.depths}
     text = _describe(rows, fits, args.seeds)
@@ -519,9 +555,9 @@ def _parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser.flag("--same", str, "tokens", "what every side gets as much of as the base", choices=["tokens", "flops"])
     about = "give each side its best value of a flag; repeat it for a grid"
     parser.flag("--sweep", _named, [], about, action="append", metavar="FLAG=A,B,C")
-    parser.flag("--sweep-seeds", count, 1, "runs of each value, on seeds that the verdict does not use")
     parser.flag("--depths", count, [], "compare at each depth, and find the compute multiplier", nargs="+")
     parser.flag("--flops", common.at_least(1, float), [], "train every depth for each of these budgets", nargs="+")
+    parser.flag("--margin", common.at_least(0, float), verdicts.MARGIN, "the bits per byte that a verdict must clear")
     parser.add_argument("--dry-run", action="store_true", help="check the sides and print the cost, but train nothing")
     args = parser.parse_args(argv)
     if not (args.variant or args.sweep or args.depths or args.flops):
@@ -532,25 +568,24 @@ def _parse_args(argv: Sequence[str]) -> argparse.Namespace:
     args.sweep = [(name, [*dict.fromkeys(values.split(","))]) for name, values in args.sweep]
     args.depths, args.flops = sorted(set(args.depths)), sorted(set(args.flops))
     args.command = shlex.join(["python", "tools/compare.py", *argv])
-    args.fingerprint = [common.Corpus(args.data, split).fingerprint for split in ("train", "val")]
+    args.train, args.val = (common.Corpus(args.data, split) for split in ("train", "val"))
+    args.fingerprint = [args.train.fingerprint, args.val.fingerprint]
+    if not (args.out / "code").is_dir() and (found := [*args.out.glob("report.*"), *args.out.glob("results.json")]):
+        raise UserError(f"{found[0]} is not from a comparison, and would be replaced; choose another --out")
     return args
 
 
 def main(argv: Sequence[Any] | None = None) -> None:
     args = _parse_args([str(word) for word in (sys.argv[1:] if argv is None else argv)])
-    seeds = range(args.seeds)
-    sweep_seeds = range(_FIRST_SWEEP_SEED, _FIRST_SWEEP_SEED + args.sweep_seeds * bool(args.sweep))
     with common.lock_folder(args.out):
         sides = _sides(args)
         log("checking every side's flags")
         sizes = itertools.product(args.flops or [None], _ladder(args, sides[0]))
         arms = [arm for budget, flags in sizes for arm in _arms(args, sides, flags, budget)]
         sweeps = [list(sweep) for _, sweep in itertools.groupby(arms, lambda arm: (arm.size, arm.side.name))]
-        log(_describe_cost(sweeps, sweep_seeds, seeds))
+        _train_all(args, sweeps)
         if not args.dry_run:
-            _train_all(args, _to_do(arms, sweep_seeds), "sweep")
-            _train_all(args, _to_do([_choose(sweep, sweep_seeds) for sweep in sweeps], seeds), "run")
-            _report(args, [_row(args, sweep, sweep_seeds, seeds) for sweep in sweeps])
+            _report(args, [_row(args, sweep) for sweep in sweeps])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-ROUNDING = 1e-4  # bits per byte: a difference within this is no finding, however steady it is
+MARGIN = 0.001  # bits per byte: rounding alone moves a small model's run by this much
 MOST_SEEDS = 100  # that a report asks for
 REACH = 3  # how many times the measured FLOPs a curve is trusted beyond them
 
@@ -32,10 +32,10 @@ def _critical(seeds: int | np.ndarray, claims: int) -> np.ndarray:
     return special.stdtrit(seeds - 1, 1 - 0.025 / claims)  # Student's t
 
 
-def difference(base: np.ndarray, variant: np.ndarray, claims: int = 1) -> Difference:
+def difference(base: np.ndarray, variant: np.ndarray, claims: int = 1, margin: float = MARGIN) -> Difference:
     """A paired t test. It stays valid if the sides' seeds have nothing in common, and only gets wider."""
     lost, won = np.isnan(variant) & ~np.isnan(base), np.isnan(base) & ~np.isnan(variant)
-    if len(base) > 1 and (lost.all() or won.all()):
+    if len(base) > 2 and (lost.all() or won.all()):
         return Difference(verdict="worse" if lost.all() else "better")
     gaps = (variant - base)[~np.isnan(variant - base)]
     if len(gaps) < 2:
@@ -45,17 +45,23 @@ def difference(base: np.ndarray, variant: np.ndarray, claims: int = 1) -> Differ
     found = Difference(mean, (mean - half, mean + half))
     if (lost if mean < 0 else won).any():  # a side cannot win on the seeds that it happened to survive
         return found
-    if abs(mean) - half > ROUNDING:
+    if abs(mean) - half > margin:
         return found._replace(verdict="better" if mean < 0 else "worse")
+    if abs(mean) + half <= margin:  # settled: there is no difference that matters
+        return found
     seeds = np.arange(len(base) + 1, MOST_SEEDS + 1)
     needed = (_critical(seeds, claims) + special.stdtrit(seeds - 1, 0.8)) * spread / np.sqrt(seeds)
-    return found._replace(seeds_needed=min(seeds[needed < abs(mean) - ROUNDING].tolist(), default=MOST_SEEDS))
+    return found._replace(seeds_needed=min(seeds[needed < abs(mean) - margin].tolist(), default=MOST_SEEDS))
+
+
+def _whole_seeds(bpb: np.ndarray) -> np.ndarray:
+    return bpb[:, ~np.isnan(bpb).any(axis=0)]
 
 
 def _jackknife(log_estimate: Callable[[np.ndarray], float], bpb: np.ndarray, claims: int) -> Estimate | None:
     """A positive quantity from the means over seeds, with an interval from leaving out each seed in turn."""
     seeds = bpb.shape[-1]
-    if np.isnan(bpb).any() or math.isnan(centre := log_estimate(bpb.mean(axis=-1))):
+    if not seeds or math.isnan(centre := log_estimate(bpb.mean(axis=-1))):
         return None
     others = [log_estimate(np.delete(bpb, seed, axis=-1).mean(axis=-1)) for seed in range(seeds) if seeds > 1]
     half = _critical(seeds, claims) * np.std(others) * math.sqrt(seeds - 1) if others else math.nan
@@ -92,8 +98,8 @@ def multiplier(
         # From the base's own point, so that the curve's misfit is not taken for a gain.
         return math.log(flops[at] / variant_flops) + math.log((curve[at] - floor) / (target - floor)) / exponent
 
-    bpb = np.vstack([base, variant])
-    reached = log_multiplier(bpb.mean(axis=-1)) + math.log(variant_flops) if not np.isnan(bpb).any() else math.nan
+    bpb = _whole_seeds(np.vstack([base, variant]))
+    reached = log_multiplier(bpb.mean(axis=-1)) + math.log(variant_flops) if bpb.size else math.nan
     if not math.log(flops.min() / REACH) <= reached <= math.log(flops.max() * REACH):
         return None
     return _jackknife(log_multiplier, bpb, claims)
@@ -107,7 +113,7 @@ def best_size(params: np.ndarray, bpb: np.ndarray, claims: int = 1) -> Estimate 
         bottom = -slope / (2 * curvature) if curvature > 0 else math.nan
         return bottom if math.log(params.min()) <= bottom <= math.log(params.max()) else math.nan
 
-    return _jackknife(log_size, bpb, claims) if len(params) > 2 else None
+    return _jackknife(log_size, _whole_seeds(bpb), claims) if len(params) > 2 else None
 
 
 def growth(flops: list[float], sizes: list[float]) -> float:
