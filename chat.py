@@ -18,13 +18,14 @@ import random
 import re
 import select
 import socket
+import string
 import sys
 import threading
 import time
 import traceback
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -44,16 +45,15 @@ class _Turn(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """One token of a reply, and the text that can be shown now that it has come."""
+    """The text that can be shown now that another token of a reply has come."""
 
-    token: int
     text: str
     finish: str | None  # on the last piece, "stop" or "length"
 
 
 def _room(model: Model, sampling: Sampling) -> int:
     """The longest prompt. A long reply may still pass the context, and attention's window then slides along."""
-    return model.config.context - min(sampling.max_tokens, model.config.context // 4)
+    return model.config.context - min(max(0, sampling.max_tokens - 1), model.config.context // 4)
 
 
 def _check_length(model: Model, sampling: Sampling, prompt: list[int]) -> list[int]:
@@ -65,8 +65,10 @@ def _check_length(model: Model, sampling: Sampling, prompt: list[int]) -> list[i
     return prompt
 
 
-def _raw_prompt(model: Model, sampling: Sampling, text: str) -> list[int]:
-    return _check_length(model, sampling, [model.tokenizer.special.bos, *model.tokenizer.encode(text)])
+def _raw_prompt(model: Model, sampling: Sampling, tokens: list[int]) -> list[int]:
+    """The model has never seen a text that did not begin with BOS."""
+    bos = [model.tokenizer.special.bos]
+    return _check_length(model, sampling, tokens if tokens[:1] == bos else bos + tokens)
 
 
 def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: str = "") -> tuple[list[int], int]:
@@ -88,6 +90,10 @@ def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: s
     return prompt, 0
 
 
+def _bytes(tokenizer: common.Tokenizer, token: int) -> bytes:
+    return tokenizer.pieces[token] if token < tokenizer.special.bos else tokenizer.decode([token]).encode()
+
+
 def _shown(tokenizer: common.Tokenizer, reply: common.Reply, at: int) -> bytes:
     """How a reply's token reads. A call comes out as `[calculator: 6*7 = 42] `."""
     special, token = tokenizer.special, reply.tokens[at]
@@ -95,33 +101,34 @@ def _shown(tokenizer: common.Tokenizer, reply: common.Reply, at: int) -> bytes:
     marks |= {special.python_start: b"[calculator: ", special.python_end: b" = "}
     if not reply.sampled[at]:  # a result that the model makes up must not pass for the calculator's
         marks |= {special.output_start: b"", special.output_end: b"] "}
-    text = tokenizer.pieces[token] if token < special.bos else marks.get(token, tokenizer.decode([token]).encode())
+    text = marks.get(token, _bytes(tokenizer, token))
     call_failed = at > 0 and reply.tokens[at - 1] == special.python_end and reply.sampled[at]
     return b"error] " + text if call_failed else text
 
 
-def _reply(
-    model: Model, prompt: list[int], sampling: Sampling, stops: Sequence[str] = (), reserve: int = 0
-) -> Iterator[_Piece]:
-    """Stream a reply. The cache is sized for at least `reserve` new tokens, so lower limits share one program."""
-    ends = model.tokenizer.special.ends
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
-    reserved = sampling._replace(max_tokens=max(sampling.max_tokens, reserve))
-    held, count = "", 0
-    for (reply,) in common.stream(model, {len(prompt): prompt}, reserved):  # the key gives each turn its own noise
-        for token in reply.tokens[count:]:
-            finish = "stop" if token in ends else "length" if count + 1 == sampling.max_tokens else None
-            held += decoder.decode(_shown(model.tokenizer, reply, count), final=bool(finish))
-            if found := [held.index(stop) for stop in stops if stop in held]:
-                held, finish = held[: min(found)], "stop"
+class _Reader:
+    """Turns a growing reply into text. `count` is the number of its tokens that have been read."""
+
+    def __init__(self, tokenizer: common.Tokenizer, limit: int, stops: Sequence[str] = ()) -> None:
+        self.tokenizer, self.limit, self.stops, self.count, self.held = tokenizer, limit, stops, 0, ""
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
+
+    def new_pieces(self, reply: common.Reply) -> Iterator[_Piece]:
+        for at in range(self.count, len(reply.tokens)):
+            self.count = at + 1
+            is_end = reply.tokens[at] in self.tokenizer.special.ends
+            finish = "stop" if is_end else "length" if self.count == self.limit else None
+            text = self.held + self.utf8.decode(_shown(self.tokenizer, reply, at), final=bool(finish))
+            if found := [text.index(stop) for stop in self.stops if stop in text]:
+                text, finish = text[: min(found)], "stop"
             if finish:
-                yield _Piece(token, held, finish)
+                yield _Piece(text, finish)
                 return
             # Hold back an ending that may yet become a stop string.
-            doubtful = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-            safe = next(doubtful, len(held))
-            yield _Piece(token, held[:safe], None)
-            held, count = held[safe:], count + 1
+            doubtful = (cut for stop in self.stops for cut in range(len(text)) if stop.startswith(text[cut:]))
+            safe = min(doubtful, default=len(text))
+            self.held = text[safe:]
+            yield _Piece(text[:safe], None)
 
 
 def _seed(args: argparse.Namespace) -> int:
@@ -137,23 +144,23 @@ def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], questi
     """Print the reply as it comes, and return the history with this turn in it."""
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, _seed(args))
     if args.raw:
-        prompt, dropped = _raw_prompt(model, sampling, question), len(history)
+        prompt, dropped = _raw_prompt(model, sampling, model.tokenizer.encode(question)), len(history)
     else:
         prompt, dropped = _chat_prompt(model, sampling, [*history, _Turn(question)])
-    tokens = []
+    reader = _Reader(model.tokenizer, args.max_tokens)
     try:
-        for piece in _reply(model, prompt, sampling):
-            tokens.append(piece.token)
-            harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", piece.text)  # a terminal would obey these
-            print(harmless if sys.stdout.isatty() else piece.text, end="", flush=True)
+        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling):  # the key gives each turn its own noise
+            for piece in reader.new_pieces(reply):
+                harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", piece.text)  # a terminal would obey these
+                print(harmless if sys.stdout.isatty() else piece.text, end="", flush=True)
     finally:
         print(flush=True)
     if piece.finish == "length":
         common.log(f"(cut at --max-tokens {args.max_tokens})")
     else:
-        tokens.pop()  # the end token, which may be BOS
+        reply.tokens.pop()  # the end token, which may be BOS
     # The model's own tokens are kept, since its text, encoded again, would lose the calculator calls.
-    return [*history[dropped:], _Turn(question, [*tokens, model.tokenizer.special.assistant_end])]
+    return [*history[dropped:], _Turn(question, [*reply.tokens, model.tokenizer.special.assistant_end])]
 
 
 def _converse(model: Model, args: argparse.Namespace) -> None:
@@ -193,27 +200,46 @@ def _piped_prompt() -> str:
 
 
 # ======================================================================================================================
-# The server
+# The server: reading requests
 # ======================================================================================================================
 
 _MAX_BODY = 2**20  # bytes
-_MAX_REQUESTS = 32  # running or waiting
+_MAX_REQUESTS = 32  # running or waiting; also the most replies that run together
+_MAX_CHOICES = 128  # replies to one request
 _MAX_REPLY = 1024  # tokens, unless --max-tokens is higher
+_MAX_TOP = 20  # alternatives to a token, with logprobs
 _PATIENCE = 30  # seconds for which a client may send or read nothing
 
-_HONOURED = "stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens"
-_IGNORED = "model user metadata store"  # they have no bearing on the reply
-# Many clients always send these. They are accepted at the value that changes nothing.
-_NEUTRAL: dict[str, Any] = {"n": 1, "best_of": 1, "echo": False, "frequency_penalty": 0, "presence_penalty": 0}
-_NEUTRAL |= {"logprobs": False, "logit_bias": {}, "tools": [], "response_format": {"type": "text"}}
+_HONOURED = "stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens n logprobs"
+# These have no bearing on the reply. Tools that are only offered may be left uncalled.
+_IGNORED = "model user metadata store service_tier safety_identifier prompt_cache_key"
+_IGNORED += " tools functions parallel_tool_calls"
+# Many clients always send these. They are accepted at the values that change nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "echo"], [0]),
+    **dict.fromkeys(["best_of", "repetition_penalty"], [1]),
+    **dict.fromkeys(["tool_choice", "function_call"], ["auto", "none"]),
+    "logit_bias": [{}],
+    "suffix": [""],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+}
+
+
+class _Prompt(NamedTuple):
+    tokens: list[int]
+    echoed: int = 0  # how many of the last of them go before the reply
 
 
 class _Request(NamedTuple):
-    prompt: list[int]
+    is_chat: bool
+    prompts: list[_Prompt]
+    samples: int  # replies to each
     dropped: int  # turns
     sampling: Sampling
-    ceiling: int  # on max_tokens. Every cache has room for it, so that max_tokens causes no compilation.
     stops: list[str]
+    has_logprobs: bool
+    top: int  # alternatives to each token
     stream: bool
     stream_usage: bool
 
@@ -230,20 +256,27 @@ def _field(record: Any, name: str, kind: Any, default: Any = None, between: tupl
 
 
 def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[list[_Turn], str]:
-    """The turns and the system message."""
+    """The turns and the system message. The model knows only strict turns, so one side's running messages are joined.
+
+    A greeting by the assistant answers an empty question, and a later system message counts as the user's.
+    """
     system: list[str] = []
-    texts: list[str] = []
+    sides: list[list[str]] = [[]]  # the user's and the assistant's, in turn
     for index, message in enumerate(messages):
-        role, content = _field(message, "role", str), _field(message, "content", str | list)
+        role = _field(message, "role", str)
+        if role not in ("system", "developer", "user", "assistant") or message.get("tool_calls"):
+            raise UserError(f"messages[{index}] is a tool's call or result, or has an unknown role; leave it out")
+        content = _field(message, "content", str | list)
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if message.get("tool_calls") or any(_field(part, "type", str) != "text" for part in parts):
+        if any(_field(part, "type", str) != "text" for part in parts):
             raise UserError(f"messages[{index}] holds something other than text, which is not supported")
-        is_system = role in ("system", "developer") and not texts
-        if not is_system and role != (expected := "assistant" if len(texts) % 2 else "user"):
-            raise UserError(f"messages[{index}] has the role {role!r} where the {expected}'s turn should come")
-        (system if is_system else texts).append("".join(_field(part, "text", str) for part in parts))
-    if len(texts) % 2 == 0:
+        if (role == "assistant") == len(sides) % 2:
+            sides.append([])
+        is_system = role in ("system", "developer") and sides == [[]]
+        (system if is_system else sides[-1]).append("".join(_field(part, "text", str) for part in parts))
+    if len(sides) % 2 == 0 or not sides[-1]:
         raise UserError("'messages' must end with a message from the user")
+    texts = ["\n\n".join(side) for side in sides]
     answers = [*(_answer_tokens(tokenizer, text) for text in texts[1::2]), []]
     return list(map(_Turn, texts[::2], answers)), "\n\n".join(system)
 
@@ -256,35 +289,155 @@ def _answer_tokens(tokenizer: common.Tokenizer, text: str) -> list[int]:
     return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
 
 
-def _read_request(model: Model, args: argparse.Namespace, data: bytes, is_chat: bool) -> _Request:
-    try:
-        body = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"the body is not valid JSON: {error}") from None
-    subject, kind = ("messages", list) if is_chat else ("prompt", str)
-    source = _field(body, subject, kind)
-    for name, value in body.items():
-        if name not in f"{subject} {_HONOURED} {_IGNORED}".split() and value not in (None, _NEUTRAL.get(name)):
-            raise UserError(f"'{name}' is not supported; leave it out")
-    limit = _field(body, "max_tokens", int, args.max_tokens, (1, 2**31))
-    ceiling = max(args.max_tokens, _MAX_REPLY)
-    sampling = Sampling(
-        min(_field(body, "max_completion_tokens", int, limit, (1, 2**31)), ceiling),
+def _read_prompts(model: Model, sampling: Sampling, body: Any) -> list[_Prompt]:
+    """A prompt is a string or token ids, and a request has one prompt or a list of them."""
+    source, size = _field(body, "prompt", str | list), model.tokenizer.vocab_size
+    is_several = isinstance(source, list) and source and isinstance(source[0], str | list)
+    prompts = []
+    for prompt in source[: _MAX_CHOICES + 1] if is_several else [source]:
+        if isinstance(prompt, str):
+            prompt = model.tokenizer.encode(prompt)
+        elif not (prompt and isinstance(prompt, list) and all(type(at) is int and 0 <= at < size for at in prompt)):
+            raise UserError(f"a prompt must be a string, or a list of token ids from 0 to {size - 1}")
+        prompts.append(_Prompt(_raw_prompt(model, sampling, prompt), len(prompt) * _field(body, "echo", bool, False)))
+    return prompts
+
+
+def _read_sampling(args: argparse.Namespace, body: Any, shortest: int) -> Sampling:
+    limit = _field(body, "max_tokens", int, args.max_tokens, (shortest, 2**31))
+    limit = _field(body, "max_completion_tokens", int, limit, (shortest, 2**31))
+    return Sampling(
+        min(limit, max(args.max_tokens, _MAX_REPLY)),
         _field(body, "temperature", float | int, args.temperature, (0, 2)),
         _field(body, "top_k", int, args.top_k, (0, 2**31)),
         _field(body, "top_p", float | int, args.top_p, (0, 1)),
         _field(body, "seed", int, _seed(args), (-(2**63), 2**64)) % 2**64,
     )
+
+
+def _read_request(model: Model, args: argparse.Namespace, body: Any, is_chat: bool) -> _Request:
+    sampling = _read_sampling(args, body, shortest=1 if is_chat else 0)  # a completion may only score its prompt
+    if is_chat:
+        messages = _read_messages(model.tokenizer, _field(body, "messages", list))
+        tokens, dropped = _chat_prompt(model, sampling, *messages)
+        prompts, top = [_Prompt(tokens)], _field(body, "top_logprobs", int, 0, (0, _MAX_TOP))
+        has_logprobs = _field(body, "logprobs", bool, False) or top > 0
+    else:
+        prompts, dropped = _read_prompts(model, sampling, body), 0
+        has_logprobs = body.get("logprobs") is not None and body["logprobs"] is not False  # but 0 asks for them
+        top = _field(body, "logprobs", int, between=(0, _MAX_TOP)) if has_logprobs else 0
+    known = f"{'messages top_logprobs' if is_chat else 'prompt echo'} {_HONOURED} {_IGNORED}".split()
+    for name, value in body.items():
+        if name not in known and value not in (None, *_NEUTRAL.get(name, [])):
+            raise UserError(f"'{name}' is not supported with this value; leave it out")
     stop = _field(body, "stop", str | list, [])
     stops = [stop] if isinstance(stop, str) else stop
     if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
         raise UserError("'stop' takes up to 16 strings, none of them empty")
-    if is_chat:
-        prompt, dropped = _chat_prompt(model, sampling, *_read_messages(model.tokenizer, source))
-    else:
-        prompt, dropped = _raw_prompt(model, sampling, source), 0
+    samples = _field(body, "n", int, 1, (1, _MAX_CHOICES))
+    if samples * len(prompts) > _MAX_CHOICES:
+        raise UserError(f"a request may ask for {_MAX_CHOICES} replies, counting 'n' for each prompt; split it")
+    stream = _field(body, "stream", bool, False)
     stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return _Request(prompt, dropped, sampling, ceiling, stops, _field(body, "stream", bool, False), stream_usage)
+    return _Request(is_chat, prompts, samples, dropped, sampling, stops, has_logprobs, top, stream, stream_usage)
+
+
+# ======================================================================================================================
+# The server: running the model
+# ======================================================================================================================
+
+
+class _Choice:
+    """One of a request's replies. The model's thread tells the request's thread of it through `news`."""
+
+    def __init__(self, tokenizer: common.Tokenizer, request: _Request, index: int, news: queue.SimpleQueue) -> None:
+        tokens, self.echoed = request.prompts[index // request.samples]
+        self.request, self.index, self.news = request, index, news
+        self.row = common.Continuation(tokens, request.sampling, len(tokens), index)
+        self.reader = _Reader(tokenizer, request.sampling.max_tokens, request.stops)
+        self.echo = tokenizer.decode(tokens[len(tokens) - self.echoed :])
+        self.logprobs: dict[str, Any] | None = None  # set before the last piece is sent
+        self.unwanted = False
+
+    def report(self, model: Model) -> None:
+        """Pass on what the latest step has added."""
+        pieces = list(self.reader.new_pieces(self.row.reply)) or [_Piece("", "length")]  # if max_tokens is 0
+        pieces[0], self.echo = pieces[0]._replace(text=self.echo + pieces[0].text), ""
+        if pieces[-1].finish:
+            self.row.done = True  # perhaps at a stop string
+            self.logprobs = _logprobs(model, self) if self.request.has_logprobs else None
+        self.news.put((self, pieces))
+
+
+def _logprobs(model: Model, choice: _Choice) -> dict[str, Any]:
+    """OpenAI's record of how likely the model finds each token that was echoed or written, at temperature 1."""
+    tokenizer, prompt, reply, top = model.tokenizer, choice.row.prompt, choice.row.reply, choice.request.top
+    tokens, first = prompt + reply.tokens[: choice.reader.count], len(prompt) - choice.echoed
+    losses, best, ids = common.score_tokens(model, tokens, _MAX_TOP)
+
+    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+        data = _bytes(tokenizer, token)
+        is_text = data.decode(errors="ignore").encode() == data
+        name = data.decode() if is_text else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return {"token": name, "logprob": logprob, "bytes": list(data)}
+
+    own = list(map(entry, tokens, [None, *(-losses).tolist()]))[first:]  # nothing predicts BOS
+    others = [[], *(list(map(entry, *pair)) for pair in zip(ids[:, :top].tolist(), best.tolist(), strict=True))][first:]
+    if choice.request.is_chat:
+        return {"content": [one | {"top_logprobs": rest} for one, rest in zip(own, others, strict=True)]}
+    shown = [_bytes(tokenizer, token) for token in prompt[min(first, 1) :]]
+    shown += [_shown(tokenizer, reply, at) for at in range(choice.reader.count)]
+    lengths = map(len, map(codecs.getincrementaldecoder("utf-8")("replace").decode, shown))
+    return {
+        "tokens": [one["token"] for one in own],
+        "token_logprobs": [one["logprob"] for one in own],
+        "top_logprobs": [
+            None if one["logprob"] is None else {each["token"]: each["logprob"] for each in [*rest, one]}
+            for one, rest in zip(own, others, strict=True)
+        ],
+        "text_offset": [0, *itertools.accumulate(lengths)][-1 - len(own) : -1],
+    }
+
+
+def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Choice] | None]) -> None:
+    """Decode all the choices that arrive, until None does. Between steps, those that wait join those that run."""
+    decoder = common.Decoder(model, reserve=reserve)
+    waiting: list[_Choice] = []
+    running: list[_Choice] = []
+    while True:
+        while not (waiting or running) or not arrivals.empty():
+            if (choices := arrivals.get()) is None:
+                return
+            waiting += choices
+        try:
+            for choice in waiting[:]:
+                # A request's further choices leave most of the batch to other requests.
+                if len(running) >= (_MAX_REQUESTS // 4 if choice.index else _MAX_REQUESTS):
+                    continue
+                if not decoder.has_room(choice.row):
+                    break
+                waiting.remove(choice)
+                running.append(choice)
+                if not choice.row.done:
+                    decoder.join(choice.row)
+            if decoder.running:
+                decoder.shrink()
+                decoder.step()
+            for choice in running:
+                choice.report(model)
+                choice.row.done |= choice.unwanted
+        except Exception as error:
+            common.log(traceback.format_exc())
+            for choice in running:
+                choice.row.done = True
+                choice.news.put(RuntimeError(f"generation failed: {error}"))
+        waiting = [choice for choice in waiting if not choice.unwanted]
+        running = [choice for choice in running if not choice.row.done]
+
+
+# ======================================================================================================================
+# The server: HTTP
+# ======================================================================================================================
 
 
 class _Server(ThreadingHTTPServer):
@@ -294,11 +447,20 @@ class _Server(ThreadingHTTPServer):
 
     def __init__(self, model: Model, args: argparse.Namespace) -> None:
         self.model, self.args, self.started = model, args, int(time.time())
-        self.worker, self.places = ThreadPoolExecutor(1), threading.Semaphore(_MAX_REQUESTS)
+        self.places = threading.Semaphore(_MAX_REQUESTS)
+        self.arrivals: queue.SimpleQueue[list[_Choice] | None] = queue.SimpleQueue()
         try:
             super().__init__((args.host, args.port), _Handler)
         except (OSError, OverflowError) as error:
             raise UserError(f"cannot listen on {args.host}:{args.port}: {error}. Change --host or --port.") from None
+
+    def serve_forever(self, poll_interval: float = 0.5) -> None:
+        with ThreadPoolExecutor(1) as worker:
+            worker.submit(_run_model, self.model, max(self.args.max_tokens, _MAX_REPLY), self.arrivals)
+            try:
+                super().serve_forever(poll_interval)
+            finally:
+                self.arrivals.put(None)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -324,11 +486,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body.encode())
 
-    def send_event(self, record: dict[str, Any]) -> None:
-        self.wfile.write(f"data: {json.dumps(record)}\n\n".encode())
+    def send_json(self, record: dict[str, Any], status: int = 200, dropped: int = 0) -> None:
+        self.send(status, "application/json", json.dumps(record), dropped)
+
+    def send_events(self, *records: dict[str, Any]) -> None:
+        self.wfile.write("".join(f"data: {json.dumps(record)}\n\n" for record in records).encode())
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        self.send(code, "application/json", json.dumps(_error(code, message)))
+        self.send_json(_error(code, message), code)
 
     def refusal(self) -> tuple[int, str] | None:
         """What can be held against a request before its body is read."""
@@ -339,7 +504,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not args.api_key and not re.fullmatch(r"(localhost|[\d.]+|\[[\da-f:]+\])(:\d+)?", host.lower()):
             return 403, "reach this server as localhost or by its IP address, or start it with --api-key"
         given, wanted = self.headers.get("Authorization", ""), f"Bearer {args.api_key}"
-        if args.api_key and self.path.startswith("/v1/") and not hmac.compare_digest(given.encode(), wanted.encode()):
+        is_page = self.path.partition("?")[0] == "/"
+        if args.api_key and not is_page and not hmac.compare_digest(given.encode(), wanted.encode()):
             return 401, "the API key is missing or wrong"
         if self.command == "GET":
             return None
@@ -349,96 +515,102 @@ class _Handler(BaseHTTPRequestHandler):
             return 411, "send the body with a Content-Length"
         return (413, f"the body is larger than {_MAX_BODY} bytes") if int(length) > _MAX_BODY else None
 
+    def read_body(self) -> Any:
+        try:
+            return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"the body is not valid JSON: {error}") from None
+
     def do_GET(self) -> None:
         if refusal := self.refusal():
             return self.send_error(*refusal)
-        card = {"id": "jaxchat", "object": "model", "created": self.server.started, "owned_by": "jaxchat"}
-        match self.command, self.path.partition("?")[0]:
-            case "GET", "/":
-                self.send(200, "text/html", _PAGE)
-            case "GET", "/v1/models":
-                self.send(200, "application/json", json.dumps({"object": "list", "data": [card]}))
-            case "GET", "/v1/models/jaxchat":
-                self.send(200, "application/json", json.dumps(card))
-            case "POST", "/v1/chat/completions" | "/v1/completions" as path:
-                self.complete(is_chat="chat" in path)
-            case _:
-                self.send_error(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
+        try:
+            self.route(self.server.model, self.server.args)
+        except UserError as error:
+            self.send_error(400, str(error))
 
     do_POST = do_GET
 
-    def complete(self, is_chat: bool) -> None:
-        """Check a request, queue it for the model, and relay the reply."""
-        server, data = self.server, self.rfile.read(int(self.headers["Content-Length"]))
-        try:
-            request = _read_request(server.model, server.args, data, is_chat)
-        except UserError as error:
-            return self.send_error(400, str(error))
+    def route(self, model: Model, args: argparse.Namespace) -> None:
+        card = {"id": "jaxchat", "object": "model", "created": self.server.started, "owned_by": "jaxchat"}
+        match self.command, self.path.partition("?")[0]:
+            case "GET", "/":
+                self.send(200, "text/html", string.Template(_PAGE).substitute(vars(args)))
+            case "GET", "/v1/models":
+                self.send_json({"object": "list", "data": [card]})
+            case "GET", "/v1/models/jaxchat":
+                self.send_json(card)
+            case "POST", "/v1/chat/completions" | "/v1/completions" as path:
+                self.complete(_read_request(model, args, self.read_body(), is_chat="chat" in path))
+            case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
+                self.send_json({"bos_token": "<|bos|>", "eos_token": "<|bos|>"})
+            case "POST", "/tokenize":
+                text, tokenizer = _field(self.read_body(), "prompt", str), model.tokenizer
+                self.send_json({"tokens": [tokenizer.special.bos] if text == "<|bos|>" else tokenizer.encode(text)})
+            case _:
+                self.send_error(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
+
+    def complete(self, request: _Request) -> None:
+        """Hand a request to the model, and relay its replies."""
+        server, news = self.server, queue.SimpleQueue[Any]()
+        count = len(request.prompts) * request.samples
+        choices = [_Choice(server.model.tokenizer, request, index, news) for index in range(count)]
         if not server.places.acquire(blocking=False):
             return self.send_error(429, f"{_MAX_REQUESTS} requests are already in the queue; try again soon")
-        ready: queue.SimpleQueue[_Piece] = queue.SimpleQueue()
-        unwanted = threading.Event()
-
-        def generate() -> None:
-            for piece in _reply(server.model, request.prompt, request.sampling, request.stops, request.ceiling):
-                ready.put(piece)
-                if unwanted.is_set():
-                    return
-
-        job = server.worker.submit(generate)
-        job.add_done_callback(lambda _: server.places.release())
         try:
-            self.respond(request, is_chat, self.receive(job, ready))
-        except (OSError, CancelledError):
-            return  # the client has gone, or the server is stopping
-        except Exception as error:
-            common.log(traceback.format_exc())
-            message = f"generation failed: {error}"
-            if request.stream:
-                self.send_event(_error(500, message))
-            else:
-                self.send_error(500, message)
+            server.arrivals.put(choices)
+            whole = self.relay(request, choices, news)
+        except RuntimeError as error:
+            return self.send_events(_error(500, str(error))) if request.stream else self.send_error(500, str(error))
         finally:
-            unwanted.set()
-            job.cancel()
+            for choice in choices:
+                choice.unwanted = True
+            server.places.release()  # before the reply ends, so that the client's next request finds the place free
+        if not request.stream:
+            return self.send_json(whole, dropped=request.dropped)
+        if request.stream_usage:
+            self.send_events(whole | {"choices": []})
+        self.wfile.write(b"data: [DONE]\n\n")
 
-    def receive(self, job: Future[None], ready: queue.SimpleQueue[_Piece]) -> Iterator[_Piece]:
-        """A job's pieces, for as long as the client is there."""
+    def receive(self, news: queue.SimpleQueue) -> tuple[_Choice, list[_Piece]]:
+        """The next pieces of any choice, for as long as the client is there."""
         readable = select.poll()
         readable.register(self.connection, select.POLLIN)
-        while not job.done() or not ready.empty():
-            if readable.poll(0) and not self.connection.recv(4096):
-                raise ConnectionAbortedError
+        while not readable.poll(0) or self.connection.recv(4096):
             with contextlib.suppress(queue.Empty):
-                yield (piece := ready.get(timeout=0.1))
-                if piece.finish:
-                    return
-        job.result()  # it ended with no last piece, so this raises its error
+                if isinstance(item := news.get(timeout=0.1), Exception):
+                    raise item
+                return item
+        raise ConnectionAbortedError
 
-    def respond(self, request: _Request, is_chat: bool, pieces: Iterator[_Piece]) -> None:
-        kind = "text_completion" if not is_chat else "chat.completion.chunk" if request.stream else "chat.completion"
+    def relay(self, request: _Request, choices: list[_Choice], news: queue.SimpleQueue) -> dict[str, Any]:
+        """Wait for all the choices, streaming them if that was asked for, and return the whole response."""
+        kind = "chat.completion" + ".chunk" * request.stream if request.is_chat else "text_completion"
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": "jaxchat"}
 
-        def record(text: str, finish: str | None, has_role: bool) -> dict[str, Any]:
+        def record(choice: _Choice, text: str, finish: str | None, has_role: bool) -> dict[str, Any]:
             message = {"role": "assistant", "content": text} if has_role else {"content": text}
-            said = {"delta" if request.stream else "message": message} if is_chat else {"text": text}
-            return head | {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish}]}
+            said = {"delta" if request.stream else "message": message} if request.is_chat else {"text": text}
+            return {"index": choice.index, **said, "logprobs": finish and choice.logprobs, "finish_reason": finish}
 
         if request.stream:
             self.send(200, "text/event-stream", dropped=request.dropped)
-        texts: list[str] = []
-        for piece in pieces:
+        texts: list[list[str]] = [[] for _ in choices]
+        finished: dict[int, dict[str, Any]] = {}
+        while len(finished) < len(choices):
+            choice, pieces = self.receive(news)
+            events, so_far = [], texts[choice.index]
+            for text, finish in pieces:
+                events.append(head | {"choices": [record(choice, text, finish, has_role=not so_far)]})
+                so_far.append(text)
             if request.stream:
-                self.send_event(record(piece.text, piece.finish, has_role=not texts))
-            texts.append(piece.text)
-        read, written = len(request.prompt), len(texts)
-        usage = {"usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}}
-        if not request.stream:
-            whole = record("".join(texts), piece.finish, has_role=True) | usage
-            return self.send(200, "application/json", json.dumps(whole), request.dropped)
-        if request.stream_usage:
-            self.send_event(head | {"choices": []} | usage)
-        self.wfile.write(b"data: [DONE]\n\n")
+                self.send_events(*events)
+            if finish:
+                finished[choice.index] = record(choice, "".join(so_far), finish, has_role=True)
+        read = sum(len(prompt.tokens) for prompt in request.prompts)
+        written = sum(choice.reader.count for choice in choices)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return head | {"choices": [finished[index] for index in sorted(finished)], "usage": usage}
 
 
 def _error(status: int, message: str | None) -> dict[str, Any]:
@@ -450,44 +622,87 @@ def _serve(model: Model, args: argparse.Namespace) -> None:
     with _Server(model, args) as server:
         url = f"http://{args.host}:{server.server_port}"
         common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
-        try:
-            server.serve_forever()
-        finally:
-            server.worker.shutdown(wait=False, cancel_futures=True)
+        server.serve_forever()
 
 
 _PAGE = r"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>jaxchat</title><link rel="icon" href="data:,">
 <meta name="viewport" content="width=device-width, initial-scale=1, interactive-widget=resizes-content">
 <style>
-  :root { color-scheme: light dark; --accent: #2f6f62; --soft: #8882 }
+  :root { color-scheme: light dark; --accent: #2f6f62; --hint: light-dark(#5f625f, #aeb3af) }
   body { margin: 0 auto; max-width: 46rem; height: 100dvh; display: flex; flex-direction: column;
     font: 1rem/1.55 system-ui, sans-serif; background: light-dark(#fbfaf7, #191b1a) }
-  header, form { display: flex; gap: .5rem; padding: 1rem; align-items: center }
+  header, footer { padding: .8rem 1rem; display: grid; gap: .5rem }
+  .row { display: flex; gap: .5rem; align-items: center }
+  [hidden], .notice:empty { display: none }
   h1 { flex: 1; margin: 0; font-size: 1.2rem }
   main { flex: 1; overflow-y: auto; padding: 0 1rem; display: flex; flex-direction: column; gap: .9rem }
-  main:empty::before { content: "Ask something. A small model is often wrong."; margin: auto; opacity: .6 }
+  main:empty::before { content: "Ask something. A small model is often wrong."; margin: auto; color: var(--hint) }
+  ::placeholder, label { color: var(--hint); opacity: 1 }
   p { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
-  p:empty::before { content: "…" }
-  .user { align-self: end; max-width: 80%; padding: .5rem .9rem; border-radius: 1rem; background: var(--soft) }
-  .notice { font-size: .85rem; color: light-dark(#94530c, #e0aa66) }
+  .user { align-self: end; max-width: 80%; padding: .5rem .9rem; border-radius: 1rem; background: #8882 }
+  main[aria-busy=true] .assistant:last-child:empty::before { content: "…" }
+  .notice { font-size: .9rem; color: light-dark(#94530c, #e0aa66) }
   .notice::first-letter { text-transform: uppercase }
-  textarea, input, button { font: inherit; padding: .55rem .9rem; border: 1px solid #8886; border-radius: .8rem }
-  textarea, input { flex: 1; min-width: 0; resize: none; field-sizing: content; max-height: 30dvh }
-  button { background: none; cursor: pointer }
-  #send { width: 5rem; border-color: var(--accent); background: var(--accent); color: white; align-self: end }
+  textarea, input, button { font: inherit; padding: .55rem .9rem; border: 1px solid #8886; border-radius: .8rem;
+    background: none; min-width: 0 }
+  #box, #key { flex: 1; resize: none; field-sizing: content; max-height: 30dvh }
+  button { cursor: pointer; flex: none }
+  #send { border-color: var(--accent); background: var(--accent); color: white; align-self: end }
+  #settings { font-size: .85rem; white-space: nowrap; & input, & button { padding: .2rem .5rem; width: 3.8rem } }
+  #halt, #retry { margin-left: auto }
 </style>
-<header><h1>jaxchat</h1><input id="key" type="password" placeholder="API key" aria-label="API key" hidden>
-  <button id="fresh">New chat</button></header>
-<main id="log" aria-live="polite"></main>
-<form id="form"><textarea id="box" rows="1" placeholder="Message" aria-label="Message" autofocus></textarea>
-  <button id="send">Send</button></form>
+<header><div class="row"><h1>jaxchat</h1><button id="fresh">New chat</button></div></header>
+<main id="log"></main>
+<footer><p id="notice" class="notice" role="alert"></p>
+  <form id="login" class="row" hidden><input id="key" type="password" placeholder="API key" aria-label="API key">
+    <button>Use key</button></form>
+  <form id="form" class="row">
+    <textarea id="box" rows="1" placeholder="Message" aria-label="Message" autofocus></textarea>
+    <button id="send">Send</button></form>
+  <div id="settings" class="row">
+    <label>Temperature
+      <input id="heat" form="form" type="number" min="0" max="2" step="any" placeholder="$temperature"></label>
+    <label title="The longest reply, in tokens">Length
+      <input id="limit" form="form" type="number" min="1" placeholder="$max_tokens"></label>
+    <button id="halt" hidden>Stop</button><button id="retry" hidden>Retry</button></div></footer>
 <script>
-const messages = [];
-let running = null;
-function show(kind, text, line = log.appendChild(document.createElement("p"))) {
-  Object.assign(line, {className: kind, textContent: text}).scrollIntoView({block: "end"});
-  return line;
+const fields = [box, key, heat, limit], DOWN = "The server cannot be reached. Check that it is running, then retry.";
+let turns = [], running = null;  // a turn is {question, answer, finish, dropped}
+function save() {
+  try { sessionStorage.jaxchat = JSON.stringify({turns, values: fields.map(field => field.value)}); } catch {}
+}
+let followed = 0;  // where `update` last left the log
+function update(change) {  // the log follows a reply until it is scrolled up, and again once it is back at its end
+  const follows = log.scrollTop >= Math.min(followed, log.scrollHeight - log.clientHeight - 4);
+  change();
+  [halt.hidden, log.ariaBusy] = [!running, !!running];
+  retry.hidden = !!running || !turns.length || !!turns.at(-1).finish;
+  if (follows) log.scrollTop = log.scrollHeight;
+  followed = follows ? log.scrollTop : Infinity;
+  save();
+}
+const line = (className, textContent, ariaLive = null) =>
+  Object.assign(document.createElement("p"), {className, textContent, ariaLive});
+const draw = (message = "") => update(() => {
+  notice.textContent = message;
+  log.replaceChildren(...turns.flatMap((turn, at) => [
+    turns[at - 1]?.dropped && !turn.dropped && line("notice", "The turns above no longer fit the context."),
+    line("user", turn.question), line("assistant", turn.answer, "polite"),
+    turn.finish == "length" && line("notice", "The reply was cut at the length limit.")]).filter(Boolean));
+});
+async function call(path, options) {
+  const Authorization = "Bearer " + key.value.trim().replace(/[^!-~]/g, "?");
+  const response = await fetch(path, {headers: {"Content-Type": "application/json", Authorization}, ...options});
+  const {status} = response;
+  login.hidden = status != 401;
+  if (response.ok) return response;
+  if (status == 401) {
+    key.focus();
+    throw {text: key.value ? "That API key is wrong." : "Enter the API key."};
+  }
+  const body = await response.json().catch(() => null);  // a proxy's errors are not JSON
+  throw {status, text: body?.error?.message ?? "The server did not answer (error " + status + "). Retry in a moment."};
 }
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -496,39 +711,63 @@ async function* events(response) {
     rest = lines.pop();
     for (const line of lines) { if (line == "data: [DONE]") return; yield JSON.parse(line.slice(6)); }
   }
-  throw Error("the connection was lost");
+  throw {text: "The connection was lost before the reply ended."};
 }
-async function ask(question, line) {
-  const response = await fetch("v1/chat/completions", {method: "POST", signal: running.signal,
-    headers: {"Content-Type": "application/json", Authorization: "Bearer " + key.value},
-    body: JSON.stringify({messages: [...messages, question], stream: true})});
-  if (response.status == 401) key.hidden = false;
-  if (!response.ok) throw (await response.json()).error;
-  const dropped = messages.splice(0, 2 * response.headers.get("X-Dropped-Turns"));
-  if (dropped.length) line.before(show("notice", "Older turns were dropped to fit the context."));
+async function ask(turn) {
+  const earlier = turns.slice(0, -1).filter(other => other.answer && !other.dropped);
+  const messages = [...earlier.flatMap(other => [other.question, other.answer]), turn.question]
+    .map((content, at) => ({role: at % 2 ? "assistant" : "user", content}));
+  const settings = {temperature: heat.valueAsNumber, max_tokens: limit.valueAsNumber};  // an empty one is sent as null
+  const body = JSON.stringify({messages, stream: true, ...settings});
+  const response = await call("v1/chat/completions", {method: "POST", signal: running.signal, body});
+  for (const other of earlier.slice(0, +response.headers.get("X-Dropped-Turns"))) other.dropped = true;
+  turn.answer = "";
+  draw();
   for await (const {choices, error} of events(response)) {
-    if (error) throw error;
-    show("assistant", line.textContent + choices[0].delta.content, line);
-    if (choices[0].finish_reason == "length") show("notice", "The reply was cut at the token limit.");
+    if (error) throw {text: error.message};
+    turn.answer += choices[0].delta.content;
+    turn.finish = choices[0].finish_reason;
+    update(() => log.lastChild?.append(choices[0].delta.content));
   }
 }
-form.onsubmit = async event => {
+async function answer() {
+  const turn = turns.at(-1), {signal} = running = new AbortController();
+  followed = 0;
+  draw();
+  const failure = await ask(turn).catch(error => signal.aborted ? {text: "Stopped."} : error);
+  if ([400, 413].includes(failure?.status) && !turn.answer && turns.pop())  // it needs editing, so it goes back
+    box.value = turn.question + (box.value && "\n\n" + box.value);
+  running = null;
+  draw(failure && signal.reason != "new chat" ? failure.text ?? DOWN : "");
+}
+const checkKey = () => call("v1/models").then(() => { draw(); box.focus(); }, error => draw(error.text ?? DOWN));
+const onClick = (button, act) => button.onclick = event => { if (event.detail < 2) act(); box.focus(); };
+onClick(halt, () => running?.abort());
+onClick(retry, () => running || form.reportValidity() && answer());
+onClick(fresh, () => { running?.abort("new chat"); turns = []; draw(); });
+send.onclick = () => box.focus();
+login.onsubmit = event => { event.preventDefault(); checkKey(); };
+form.onsubmit = event => {
   event.preventDefault();
-  if (running || !box.value.trim()) return running?.abort();
-  const question = {role: "user", content: box.value.trim()};
-  const asked = show("user", question.content), line = show("assistant", "");
-  [running, box.value, send.textContent] = [new AbortController(), "", "Stop"];
-  await ask(question, line).catch(error => show("notice", running.signal.aborted ? "Stopped." : error.message));
-  if (line.textContent) messages.push(question, {role: "assistant", content: line.textContent});
-  else { asked.remove(); line.remove(); box.value ||= question.content; }
-  [running, send.textContent] = [null, "Send"];
+  if (running || !box.value.trim()) return;
+  turns.push({question: box.value.trim(), answer: ""});
+  box.value = "";
+  answer();
 };
-fresh.onclick = () => { if (running) location.reload(); messages.length = 0; log.replaceChildren(); box.focus(); };
 box.onkeydown = event => {
   if (event.key != "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) form.requestSubmit();
+  form.requestSubmit();
 };
+onkeydown = event => { if (event.key == "Escape" && !event.isComposing) running?.abort(); };
+oninput = save;
+try {
+  const saved = JSON.parse(sessionStorage.jaxchat);
+  turns = saved.turns;
+  fields.forEach((field, at) => field.value = saved.values[at]);
+} catch {}  // a first visit, or a browser that stores nothing
+draw();
+checkKey();
 </script></html>
 """
 

@@ -121,7 +121,11 @@ def test_a_typed_special_token_stays_text(talk):
 @pytest.mark.parametrize("limit", range(1, 7))
 def test_the_joined_stream_equals_the_whole_decode_wherever_a_character_is_cut(limit):
     model = support.make_model(reciting_checkpoint())
-    pieces = list(chat._reply(model, [S.bos, *b"o"], common.Sampling(limit, temperature=0)))
+    reader, replies = (
+        chat._Reader(TOKENIZER, limit),
+        common.stream(model, {0: [S.bos, *b"o"]}, common.Sampling(limit, 0)),
+    )
+    pieces = [piece for (reply,) in replies for piece in reader.new_pieces(reply)]
     assert "".join(piece.text for piece in pieces) == "k😀!".encode()[:limit].decode(errors="replace")
     assert [piece.finish for piece in pieces] == [None] * (limit - 1) + ["length"]
 

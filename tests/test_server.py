@@ -3,26 +3,31 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
+import numpy as np
 import openai
 import pytest
 import support
-from test_chat import REPLY, SHOWN, S, reciting_checkpoint, turn
+from test_chat import REPLY, SHOWN, TOKENIZER, S, reciting_checkpoint, turn
 
 import chat
 import common
+import core_eval
+from common import Continuation, Sampling
 
 HI = [{"role": "user", "content": "Hi"}]
 WAIT = 120  # seconds after which a test has hung
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 
 @pytest.fixture(scope="module")
@@ -30,21 +35,35 @@ def model():
     return support.make_model(reciting_checkpoint())
 
 
+@contextlib.contextmanager
+def serving(model, *flags):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("JAXCHAT_API_KEY", None)
+        args = chat._parse_args(["--from", ".", "--serve", "--port", "0", *map(str, flags)])
+    with chat._Server(model, args) as server, ThreadPoolExecutor(1) as pool:
+        pool.submit(server.serve_forever, 0.01)
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
-def serve(model, monkeypatch):
+def serve(model):
     """Starts a server with the given flags, and returns a client of it. `serve.server` is the server."""
-    monkeypatch.delenv("JAXCHAT_API_KEY", raising=False)
     with contextlib.ExitStack() as stack:
 
-        def serve(*flags):
-            monkeypatch.setattr(sys, "argv", ["chat.py", "--from", ".", "--serve", "--port", "0", *map(str, flags)])
-            serve.server = server = stack.enter_context(chat._Server(model, chat._parse_args(None)))
-            threading.Thread(target=server.serve_forever, args=[0.01]).start()
-            stack.callback(server.worker.shutdown)
-            stack.callback(server.shutdown)
-            return stack.enter_context(connect(server.server_port))
+        def serve(*flags, model=model):
+            serve.server = stack.enter_context(serving(model, *flags))
+            return stack.enter_context(connect(serve.server.server_port))
 
         yield serve
+
+
+@pytest.fixture(scope="module")
+def random_model():
+    """Its next token depends on all those before, so a wrong cache shows."""
+    return support.make_model(support.random_checkpoint(depth=1))
 
 
 @pytest.fixture
@@ -53,10 +72,29 @@ def client(serve):
 
 
 @pytest.fixture
-def stream(monkeypatch):
-    """Records the calls of the generator."""
-    monkeypatch.setattr(common, "stream", mock.Mock(wraps=common.stream))
-    return common.stream
+def joined(monkeypatch):
+    """The rows that have reached the model."""
+    rows, join = [], common.Decoder.join
+    monkeypatch.setattr(common.Decoder, "join", lambda decoder, row: rows.append(row) or join(decoder, row))
+    return rows
+
+
+@contextlib.contextmanager
+def stepping():
+    """The model takes a step, of up to four tokens, only for each release of the semaphore that this yields."""
+    steps, step = threading.Semaphore(0), common.Decoder.step
+    with mock.patch.object(common.Decoder, "step", lambda decoder: steps.acquire(timeout=WAIT) and step(decoder)):
+        try:
+            yield steps
+        finally:
+            steps.release(10_000)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + WAIT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def connect(port, key="secret"):
@@ -87,9 +125,12 @@ def fetch(*args, **options):
         return response.status, response.read().decode()
 
 
-def last_prompt(stream):
-    (prompt,) = stream.call_args.args[1].values()
-    return prompt
+def complete(client, prompt, **options):
+    return client.completions.create(model="jaxchat", prompt=prompt, **options)
+
+
+def text_of(chunks):
+    return "".join(chunk.choices[0].delta.content for chunk in chunks)
 
 
 def test_a_whole_reply(client):
@@ -129,7 +170,6 @@ def test_a_streamed_reply(client):
     ],
     ids=range(10),
 )
-@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this route
 def test_completions_with_limits_and_stops(client, prompt, options, text, finish, tokens):
     reply = client.completions.create(model="jaxchat", prompt=prompt, **options)
     openai.types.Completion.model_validate(reply.to_dict())
@@ -146,25 +186,25 @@ def test_models_and_the_page(client):
     assert not re.search(r"https?:|src=|url\(|innerHTML", page)
 
 
-def test_system_messages_parts_and_earlier_calculator_calls(client, stream):
+def test_system_messages_parts_and_earlier_calculator_calls(client, joined):
     parts = [{"type": "text", "text": "<|bos|>"}, {"type": "text", "text": "!"}]
     history = [{"role": "system", "content": "Be"}, *HI, ask(client).choices[0].message]
     ask(client, [*history, {"role": "user", "content": parts}])
-    assert last_prompt(stream) == [S.bos, *turn("Be\n\nHi", REPLY), *turn("<|bos|>!")]
+    assert joined[-1].prompt == [S.bos, *turn("Be\n\nHi", REPLY), *turn("<|bos|>!")]
     ask(client, [*HI, {"role": "assistant", "content": "[calculator: 1/0 = error] no"}, *HI])
     failed = [S.python_start, *b"1/0", S.python_end, *b"no", S.assistant_end]
-    assert last_prompt(stream) == [S.bos, *turn("Hi", failed), *turn("Hi")]
+    assert joined[-1].prompt == [S.bos, *turn("Hi", failed), *turn("Hi")]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_old_turns_are_dropped_with_a_header_and_the_system_message_stays(client, stream, streamed):
+def test_old_turns_are_dropped_with_a_header_and_the_system_message_stays(client, joined, streamed):
     messages = [{"role": "developer", "content": "Be"}]
     for digit in "0123456789":
         messages += [{"role": "user", "content": digit}, {"role": "assistant", "content": SHOWN}]
     raw = client.chat.completions.with_raw_response.create(model="jaxchat", messages=messages + HI, stream=streamed)
     list(raw.parse())
     assert raw.headers["X-Dropped-Turns"] == "9"
-    assert last_prompt(stream) == [S.bos, *turn("Be\n\n9", REPLY), *turn("Hi")]
+    assert joined[-1].prompt == [S.bos, *turn("Be\n\n9", REPLY), *turn("Hi")]
 
 
 def test_sampling_settings_are_honoured_and_compile_nothing(serve, caplog):
@@ -186,19 +226,192 @@ def test_sampling_settings_are_honoured_and_compile_nothing(serve, caplog):
     assert "Compiling" not in caplog.text
 
 
-def test_twenty_clients_at_once_each_get_what_they_would_alone(serve):
-    client = serve("--temperature", 50, "--max-tokens", 30)
-    alone = [said(client, seed=seed) for seed in range(20)]
-    with ThreadPoolExecutor(20) as pool:
-        assert list(pool.map(lambda seed: said(client, seed=seed), range(20))) == alone
+# ---- What clients send
+
+
+def test_open_webuis_default_request(client):
+    """It offers its own tools with every message, and then asks for a title in a prompt of some 300 tokens."""
+    clock = {"name": "get_current_timestamp", "description": "The time", "parameters": {"type": "object"}}
+    body = {"model": "jaxchat", "messages": HI, "stream": True, "tools": [{"type": "function", "function": clock}]}
+    status, text = fetch(client, body, {"Authorization": "Bearer ", "X-OpenWebUI-User-Role": "admin"})
+    events = [json.loads(line.removeprefix("data: ")) for line in text.split("\n\n")[:-2]]
+    assert (status, "".join(event["choices"][0]["delta"]["content"] for event in events)) == (200, SHOWN)
+    assert said(client, stream=False, max_completion_tokens=1000) == SHOWN
+    with pytest.raises(openai.BadRequestError, match="too long"):  # for this context; cutting it would change it
+        ask(client, [{"role": "user", "content": "Give this chat a title. " * 13}], max_completion_tokens=1000)
+
+
+def test_options_that_change_nothing(client):
+    neutral = {"n": 1, "best_of": 1, "presence_penalty": 0, "logit_bias": {}, "logprobs": False, "echo": False}
+    neutral |= {
+        "repetition_penalty": 1.0,
+        "min_p": 0,
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "suffix": None,
+    }
+    for choice in (ask(client, extra_body=neutral).choices[0], complete(client, "A", extra_body=neutral).choices[0]):
+        assert (choice.finish_reason, choice.logprobs) == ("stop", None)
+
+
+@pytest.mark.parametrize(
+    ("roles", "turns"),
+    [
+        ("assistant user", [("", "0"), ("1", None)]),
+        ("system assistant user", [("0\n\n", "1"), ("2", None)]),
+        ("user user", [("0\n\n1", None)]),
+        ("user assistant assistant system user", [("0", "1\n\n2"), ("3\n\n4", None)]),
+    ],
+)
+def test_messages_out_of_turn(client, joined, roles, turns):
+    assert said(client, [{"role": role, "content": str(at)} for at, role in enumerate(roles.split())]) == SHOWN
+    rendered = [turn(question, [*answer.encode(), S.assistant_end] if answer else []) for question, answer in turns]
+    assert joined[-1].prompt == sum(rendered, [S.bos])
+
+
+@pytest.mark.parametrize("prompts", [["A", "ob"], [[*b"A"], [S.bos, *b"ob"]]])
+def test_lists_of_prompts_and_token_ids(client, joined, prompts):
+    reply = complete(client, prompts, n=2)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(["abc", "abc", "c", "c"]))
+    assert [row.prompt for row in joined] == [[S.bos, *b"A"]] * 2 + [[S.bos, *b"ob"]] * 2
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 12)
+    assert [choice.text for choice in complete(client, prompts[0], echo=True).choices] == ["Aabc"]
+
+
+def test_several_choices_differ_and_stream_as_they_read_whole(serve):
+    client = serve("--temperature", 50, "--max-tokens", 9, "--seed", 0)
+    whole = [choice.message.content for choice in ask(client, n=20).choices]
+    assert len(set(whole)) == 20 and whole[0] == said(client)
+    with client.chat.completions.stream(model="jaxchat", messages=HI, n=20) as events:
+        list(events)
+        assert [choice.message.content for choice in events.current_completion_snapshot.choices] == whole
+    assert len({choice.text for choice in complete(client, ["A", "A"]).choices}) == 2
+
+
+def test_echoed_logprobs_are_core_evals(serve, random_model):
+    client, tokens = serve(model=random_model), [*"naïve text, ".encode() * 4, *b"the whole 0"]
+    assert len(tokens) + 1 == random_model.config.context
+    found = complete(client, tokens, echo=True, logprobs=2, max_tokens=1, temperature=0).choices[0].logprobs
+    options = [core_eval.Option(np.array([S.bos, *tokens]), start) for start in (1, 40)]
+    for option, score in zip(options, core_eval._scorer(random_model, 1).score([options])[0], strict=True):
+        assert np.mean(found.token_logprobs[option.start - 1 : -1]) == pytest.approx(-score.loss, abs=1e-5)
+    assert found.tokens[:5] == ["n", "a", "bytes:\\xc3", "bytes:\\xaf", "v"]
+    assert found.text_offset[:6] == [0, 1, 2, 2, 3, 4]
+    assert [top[name] for name, top in zip(found.tokens, found.top_logprobs, strict=True)] == found.token_logprobs
+    assert {len(top) for top in found.top_logprobs} == {2, 3}
+    # The harness calls a token greedy if this holds exactly.
+    assert found.token_logprobs[-1] == max(found.top_logprobs[-1].values())
+    assert found.token_logprobs[0] < max(found.top_logprobs[0].values())
+
+    (only,) = complete(client, [S.bos, *tokens], echo=True, logprobs=0, max_tokens=0).choices
+    assert (only.text, only.finish_reason) == (TOKENIZER.decode([S.bos, *tokens]), "length")
+    assert only.logprobs.token_logprobs == pytest.approx([None, *found.token_logprobs[:-1]], abs=1e-5)
+
+
+def test_a_replys_logprobs(client, model):
+    (choice,) = ask(client, logprobs=True, top_logprobs=3).choices
+    openai.types.chat.chat_completion.Choice.model_validate(choice.to_dict())
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == TOKENIZER.decode(REPLY)
+    losses = common.score_tokens(model, [S.bos, *turn("Hi", REPLY)])[0][-len(REPLY) :]
+    assert [entry.logprob for entry in entries] == pytest.approx(-losses, abs=1e-5)
+    assert [entry.top_logprobs[0].token for entry in entries] == [entry.token for entry in entries]
+    assert [entry.top_logprobs[0].logprob for entry in entries] == pytest.approx(-losses, abs=1e-5)
+    assert {len(entry.top_logprobs) for entry in entries} == {3}
+    assert list(ask(client, logprobs=True, top_logprobs=3, stream=True))[-1].choices[0].logprobs.to_dict() == (
+        choice.logprobs.to_dict()
+    )
+    cut = complete(client, "X", stop="X", logprobs=1).choices[0]
+    assert (cut.text, cut.logprobs.tokens, cut.logprobs.text_offset) == ("YZ", ["Y", "Z", "X"], [1, 2, 3])
+
+
+def test_the_tokenizer_keeps_a_special_token_in_a_text_as_text(client):
+    name = json.loads(fetch(client, method="GET", path="/tokenizer_info")[1])["bos_token"]
+    for text, tokens in [(name, [S.bos]), (f"a{name}", [*b"a<|bos|>"])]:
+        assert json.loads(fetch(client, {"prompt": text}, path="/tokenize")[1]) == {"tokens": tokens}
+
+
+# ---- Batching
+
+SETTINGS = [(0, 50, 1), (1, 50, 1), (1, 0, 1), (2, 100, 0.9), (0.6, 5, 0.8)]
+
+
+def test_clients_at_once_each_get_what_they_would_alone(serve, random_model):
+    client = serve("--max-tokens", 30, model=random_model)
+
+    def reply(seed):
+        temperature, top_k, top_p = SETTINGS[seed % len(SETTINGS)]
+        options = {"temperature": temperature, "top_p": top_p, "extra_body": {"top_k": top_k}}
+        return ask(client, [{"role": "user", "content": "x" * seed}], seed=seed, stream=True, **options)
+
+    alone = [text_of(reply(seed)) for seed in range(20)]
+    with stepping():
+        together = [reply(seed) for seed in range(20)]
+    assert list(map(text_of, together)) == alone
     assert len(set(alone)) > 15
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_rows_that_come_and_go_get_the_replies_of_stream(random_model, devices):
+    """The slots grow and shrink, and so does the cache's length, with a long row in it throughout."""
+    decoder = common.Decoder(support.make_model(support.random_checkpoint(depth=1), devices), reserve=1024)
+    rng, rows, shapes = np.random.default_rng(0), [], set()
+    for limits in [[110], [], [3], [9, 30, 5], [], [], [2, 17], [], [], [], [], [], [], [6], *[[]] * 20]:
+        for limit in limits:
+            sampling = Sampling(limit, *SETTINGS[len(rows) % len(SETTINGS)], seed=len(rows))
+            rows.append(Continuation(rng.integers(0, 256, 30 - len(rows)).tolist(), sampling, 0, 0))
+            decoder.join(rows[-1])
+        if decoder.running:
+            decoder.shrink()
+            decoder.step()
+            shapes.add(decoder._cache.tokens.shape)
+    assert len(shapes) > 1 and len(rows[0].reply.tokens) == 110
+    for row in rows:
+        *_, (alone,) = common.stream(random_model, {0: row.prompt}, row.sampling._replace(max_tokens=1024))
+        assert row.done and row.reply.tokens == alone.tokens[: row.sampling.max_tokens]
+
+
+@pytest.mark.parametrize("sample", [common._sample, common._sample_on_cpu])
+def test_a_rows_token_does_not_depend_on_its_neighbours_settings(sample):
+    rng, draw = np.random.default_rng(0), jax.jit(sample)
+    scores, noise = np.float32(rng.integers(0, 8, (40, 300))), rng.random(40, np.float32)  # with ties
+    mixed = draw(scores, np.float32(SETTINGS * 8), noise)
+    for at, settings in enumerate(SETTINGS):
+        assert draw(scores, np.float32([settings] * 40), noise)[at::5].tolist() == mixed[at::5].tolist()
+
+
+def test_no_first_token_waits_for_another_reply_to_end(client, joined):
+    with stepping() as steps, contextlib.ExitStack() as stack:
+        for count in (128, 1, 1, 1, 1, 1, 1, 1):
+            before = len(joined)
+            chunks = stack.enter_context(complete(client, "X", n=count, max_tokens=1000, stream=True))
+            steps.release(3)
+            assert next(chunks).choices[0].text == "Y"
+            assert len(joined) > before
+        assert len(joined) == 8 + 7 and not any(row.done for row in joined)
+
+
+def test_rows_wait_when_their_cache_would_not_fit(client, joined, monkeypatch):
+    monkeypatch.setattr(common, "_cache_room", lambda *_: 2 * 32 * 2 * 32 * 4)  # two rows of 32 positions
+    step, most = common.Decoder.step, []
+    monkeypatch.setattr(common.Decoder, "step", lambda decoder: most.append(len(decoder.running)) or step(decoder))
+    assert [choice.text for choice in complete(client, "X", n=5, max_tokens=6).choices] == ["YZXYZX"] * 5
+    assert max(most) == 2
+
+
+# ---- Refusals and limits
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"n": 2}, "'n' is not supported"),
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
+        ({"n": 129}, "'n' must be"),
+        ({"tools": [{"type": "function"}], "tool_choice": "required"}, "'tool_choice' is not supported"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "'tool_choice' is not supported"),
+        ({"presence_penalty": 0.5}, "'presence_penalty' is not supported"),
+        ({"logit_bias": {"1": 5}}, "'logit_bias' is not supported"),
+        ({"echo": True}, "'echo' is not supported"),
+        ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
         ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
         ({"prompt": "x"}, "'prompt' is not supported"),
         ({"temprature": 1}, "'temprature' is not supported"),
@@ -212,8 +425,10 @@ def test_twenty_clients_at_once_each_get_what_they_would_alone(serve):
         ({"messages": None}, "'messages' must be given"),
         ({"messages": []}, "must end with a message from the user"),
         ({"messages": ["Hi"]}, "'role' must be given"),
-        ({"messages": HI + HI}, "assistant's turn should come"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "user's turn should come"),
+        ({"messages": [*HI, {"role": "assistant", "content": "x"}]}, "must end with a message from the user"),
+        ({"messages": [{"role": "system", "content": "x"}]}, "must end with a message from the user"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "a tool's call or result"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}, *HI]}, "a tool's call or result"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "other than text"),
         ({"messages": [{"role": "user", "content": "x" * 45}]}, "too long"),
     ],
@@ -222,6 +437,13 @@ def test_what_is_unsupported_or_wrong_is_refused(client, options, message):
     with pytest.raises(openai.BadRequestError, match=message) as caught:
         ask(client, extra_body=options)
     assert caught.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize("prompt", [[], [[]], [265], [-1], [1.0], [True], [1, "a"], ["a", 1], ["a"] * 129, [1] * 64])
+def test_a_wrong_prompt_is_refused(client, joined, prompt):
+    with pytest.raises(openai.BadRequestError, match="token ids|128 replies|too long"):
+        complete(client, prompt, max_tokens=1)
+    assert not joined
 
 
 @pytest.mark.parametrize(
@@ -243,11 +465,11 @@ def test_what_is_unsupported_or_wrong_is_refused(client, options, message):
         ({"method": "OPTIONS"}, 501),
     ],
 )
-def test_bad_requests_and_other_sites_never_reach_the_model(client, stream, options, status):
+def test_bad_requests_and_other_sites_never_reach_the_model(client, joined, options, status):
     found, text = fetch(client, **{"body": {"messages": HI}} | options)
     assert found == status
     assert json.loads(text)["error"]["message"]
-    stream.assert_not_called()
+    assert not joined
 
 
 def test_the_body_limit(client):
@@ -266,7 +488,11 @@ def test_the_api_key(serve):
     assert said(client) == SHOWN
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="wrong"))
-    assert [fetch(client, method="GET", path=path)[0] for path in ("/", "/v1/models")] == [200, 401]
+    assert [fetch(client, method="GET", path=path)[0] for path in ("/", "/v1/models", "/tokenizer_info")] == [
+        200,
+        401,
+        401,
+    ]
     assert fetch(client, {"messages": HI}, {"Host": "mine.example", "Authorization": "Bearer secret"})[0] == 200
 
 
@@ -277,51 +503,43 @@ def test_mistakes_in_starting(serve):
             serve(*flags)
 
 
-def test_a_full_queue_gives_429_and_those_who_leave_it_make_room(serve, client, stream):
-    busy = threading.Event()
-    serve.server.worker.submit(busy.wait, WAIT)
-    try:
+def test_a_full_queue_gives_429_and_those_who_leave_it_make_room(serve, client):
+    with stepping():
         waiting = [ask(client, stream=True) for _ in range(32)]
         with pytest.raises(openai.RateLimitError):
             ask(client)
         for response in waiting[1:]:
             response.close()
         assert all(serve.server.places.acquire(timeout=WAIT) for _ in range(31))
-    finally:
-        busy.set()
-    assert "".join(chunk.choices[0].delta.content for chunk in waiting[0]) == SHOWN
-    assert stream.call_count == 1
+    assert text_of(waiting[0]) == SHOWN
+
+
+def test_32_clients_that_ask_again_at_once_are_never_refused(client):
+    with ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(lambda _: said(client), range(96))) == [SHOWN] * 96
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_client_that_leaves_ends_its_reply(client, monkeypatch, streamed):
-    started, ended = threading.Event(), threading.Event()
-
-    def endless(*_):
-        started.set()
-        try:
-            while not ended.wait(0.001):
-                yield chat._Piece(0, "x", None)
-        finally:
-            ended.set()
-
-    monkeypatch.setattr(chat, "_reply", endless)
-    with contextlib.closing(send(client, {"messages": HI, "stream": streamed})):
-        assert started.wait(WAIT)
-    in_time = ended.wait(WAIT)
-    ended.set()
-    assert in_time
+def test_a_client_that_leaves_ends_its_replies(serve, client, joined, streamed):
+    with stepping() as steps:
+        with contextlib.closing(send(client, {"prompt": "X", "n": 20, "stream": streamed}, path="/v1/completions")):
+            wait_until(lambda: len(joined) == 8)
+        assert all(serve.server.places.acquire(timeout=WAIT) for _ in range(32))
+        steps.release()
+        wait_until(lambda: all(row.done for row in joined))
+    serve.server.places.release()
+    assert said(client) == SHOWN
+    assert [len(row.reply.tokens) for row in joined] == [4] * 8 + [len(REPLY)]
 
 
 def test_clients_that_stall_hold_up_no_one(client, monkeypatch):
     monkeypatch.setattr(chat._Handler, "timeout", None)
-    flood = [chat._Piece(0, "x" * 2**20, None)] * 32 + [chat._Piece(0, "", "stop")]  # more than a socket holds
     with contextlib.ExitStack() as stack:
         stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
         stack.enter_context(contextlib.closing(send(client, "{", {"Content-Length": "100"})))
-        with mock.patch.object(chat, "_reply", return_value=flood):
-            unread = stack.enter_context(ask(client, stream=True))
-            next(unread)
+        with mock.patch.object(chat, "_shown", return_value=b"x" * 2**23):  # more than a socket holds
+            unread = stack.enter_context(contextlib.closing(send(client, {"messages": HI, "stream": True})))
+            assert stack.enter_context(unread.getresponse()).read(6) == b"data: "
         assert said(client) == SHOWN
 
 
@@ -332,7 +550,7 @@ def test_a_silent_client_is_cut_off(client, monkeypatch):
 
 
 def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
-    with mock.patch.object(common, "stream", side_effect=RuntimeError("no memory")):
+    with mock.patch.object(common, "_decode", side_effect=RuntimeError("no memory")):
         with pytest.raises(openai.InternalServerError, match="no memory"):
             ask(client)
         with pytest.raises(openai.APIError, match="no memory"):

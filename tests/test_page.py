@@ -1,0 +1,235 @@
+"""The chat page in Chromium, against servers that these tests start on 127.0.0.1."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+
+import pytest
+import support
+from playwright.sync_api import expect, sync_playwright
+from test_chat import S, reciting_checkpoint, turn
+from test_server import WAIT, serving, stepping
+
+import chat
+import common
+
+REPLY = "<img src=x>"  # and then lines without end, if the length allows
+expect.set_options(timeout=WAIT * 1000 / 4)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return support.make_model(reciting_checkpoint([[S.assistant_start, *REPLY.encode(), *b"\nA\n"]]))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the page's tests need Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server", "--disable-quic"])
+
+
+class Visit:
+    """A tab on a server of its own."""
+
+    def __init__(self, page, model, stack):
+        self.page, self.model, self.stack = page, model, stack
+        self.box, self.notice = page.get_by_label("Message"), page.get_by_role("alert")
+        self.questions, self.answers = page.locator(".user"), page.locator(".assistant")
+
+    def start(self, *flags):
+        flags = ("--temperature", 0, "--max-tokens", len(REPLY), *flags)
+        self.port = self.stack.enter_context(serving(self.model, *flags)).server_port
+
+    def open(self, *flags):
+        self.start(*flags)
+        with self.page.expect_response("**/v1/models"):
+            self.page.goto(f"http://127.0.0.1:{self.port}")
+        return self
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name)
+
+    def send(self, text):
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text):
+        self.send(text)
+        expect(self.questions.last).to_have_text(text)
+        expect(self.button("Stop")).to_be_hidden()
+
+
+@pytest.fixture
+def unopened(browser, model):
+    errors = []
+    with browser.new_context(viewport={"width": 400, "height": 500}) as context, contextlib.ExitStack() as stack:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        yield Visit(page, model, stack)
+    assert not errors
+
+
+@pytest.fixture
+def tab(unopened):
+    return unopened.open()
+
+
+def test_html_stays_text_and_the_conversation_reaches_the_model(tab, monkeypatch):
+    prompts, join = [], common.Decoder.join
+    monkeypatch.setattr(common.Decoder, "join", lambda decoder, row: prompts.append(row.prompt) or join(decoder, row))
+    tab.ask("<b>a</b>")
+    tab.ask("b")
+    assert prompts[1] == [S.bos, *turn("<b>a</b>", [*REPLY.encode(), S.assistant_end]), *turn("b")]
+    for _ in range(2):
+        expect(tab.answers).to_have_text([REPLY, REPLY])
+        expect(tab.page.locator("img, b")).to_have_count(0)
+        tab.page.reload()
+
+
+def test_in_a_long_chat_2000_words_are_refused_beside_the_box_and_kept(tab):
+    for digit in "01234":
+        tab.ask(digit)
+    expect(tab.page.get_by_text("no longer fit")).to_have_count(1)
+    tab.send(words := " ".join(["word"] * 2000))
+    expect(tab.notice).to_contain_text("too long")
+    expect(tab.notice).to_be_in_viewport(ratio=1)
+    expect(tab.box).to_have_value(words)
+    expect(tab.questions).to_have_text(list("01234"))
+
+
+@pytest.mark.parametrize("stopped", ["reply", "server"])
+def test_a_question_and_the_next_outlive_a_stop(tab, monkeypatch, stopped):
+    connections, relay = [], chat._Handler.relay
+    monkeypatch.setattr(chat._Handler, "relay", lambda *args: connections.append(args[0].connection) or relay(*args))
+    with stepping():
+        with tab.page.expect_response("**/completions"):
+            tab.send("first")
+        tab.page.keyboard.type("next")
+        tab.button("Stop").click() if stopped == "reply" else connections[0].shutdown(socket.SHUT_RDWR)
+        expect(tab.notice).to_contain_text("Stopped" if stopped == "reply" else "connection was lost")
+    expect(tab.questions).to_have_text(["first"])
+    tab.button("Retry").click()
+    expect(tab.answers).to_have_text([REPLY])
+    expect(tab.box).to_have_value("next")
+
+
+def test_a_server_that_is_down_or_behind_a_502_gets_plain_words_and_a_retry(tab):
+    tab.stack.close()
+    tab.send("a")
+    expect(tab.notice).to_contain_text("cannot be reached")
+    tab.page.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
+    tab.button("Retry").click()
+    expect(tab.notice).to_contain_text("did not answer (error 502)")
+    tab.start("--port", tab.port)
+    tab.button("Retry").click()
+    expect(tab.answers).to_have_text([REPLY])
+    expect(tab.notice).to_be_hidden()
+    expect(tab.button("Retry")).to_be_hidden()
+
+
+def test_the_key_is_asked_for_first_and_outlives_a_reload_and_a_new_chat(unopened):
+    tab = unopened.open("--api-key", "secret")
+    key = tab.page.get_by_label("API key")
+    expect(key).to_be_focused()
+    expect(tab.notice).to_have_text("Enter the API key.")
+    key.fill("wröng…")
+    key.press("Enter")
+    expect(tab.notice).to_contain_text("wrong")
+    key.fill("secret")
+    key.press("Enter")
+    expect(tab.box).to_be_focused()
+    tab.ask("a")
+    with stepping() as steps:
+        tab.send("b")
+        tab.box.fill("draft")
+        steps.release()
+        expect(tab.answers).to_have_text([REPLY, "<img"])
+        tab.page.reload()
+        expect(tab.questions).to_have_text(["a", "b"])
+        expect(tab.answers).to_have_text([REPLY, "<img"])
+        expect(tab.box).to_have_value("draft")
+        with tab.page.expect_response("**/completions"):
+            tab.button("Retry").click()
+        tab.button("New chat").click()
+        expect(tab.button("Stop")).to_be_hidden()
+    expect(tab.notice).to_be_hidden()
+    tab.box.press("Enter")
+    expect(tab.questions).to_have_text(["draft"])
+    expect(tab.answers).to_have_text([REPLY])
+    expect(key).to_be_hidden()
+
+
+def test_after_a_double_click_on_send_there_is_one_reply_and_typing_goes_into_the_box(tab):
+    with stepping():
+        tab.box.fill("a")
+        tab.button("Send").dblclick()
+        tab.page.keyboard.type("b c")
+        expect(tab.box).to_have_value("b c")
+        expect(tab.button("Stop")).to_be_visible()
+    expect(tab.answers).to_have_text([REPLY])
+
+
+def test_the_log_follows_a_reply_unless_scrolled_up_and_escape_stops_it(tab):
+    log = tab.page.get_by_role("main")
+    tab.page.get_by_label("Length").fill("1000")
+
+    def grow(count, lines):
+        steps.release(count)
+        expect(tab.answers).to_have_text(re.compile(rf"(\sA){{{lines}}}"))
+        return log.evaluate("log => [log.scrollTop, log.scrollHeight - log.clientHeight]")
+
+    with stepping() as steps:
+        tab.send("a")
+        top, end = grow(20, 34)
+        assert top == pytest.approx(end, abs=1) and end > 200
+        log.evaluate("log => log.scrollTop = 50")
+        assert grow(5, 44)[0] == 50
+        log.evaluate("log => log.scrollTop = log.scrollHeight")
+        top, later_end = grow(5, 54)
+        assert top == pytest.approx(later_end, abs=1) and later_end > end
+        log.evaluate("log => log.scrollTop = 50")
+        tab.page.keyboard.press("Escape")
+        expect(tab.notice).to_have_text("Stopped.")
+        assert log.evaluate("log => log.scrollTop") == 50
+    assert tab.answers.text_content().count("A") == 54
+
+
+def test_the_settings_reach_the_server_and_outlive_a_reload(tab):
+    heat, length = tab.page.get_by_label("Temperature"), tab.page.get_by_label("Length")
+    assert (heat.get_attribute("placeholder"), length.get_attribute("placeholder")) == ("0.0", "11")
+    heat.fill("0.05")
+    length.fill("4")
+    tab.page.reload()
+    with tab.page.expect_request("**/completions") as sent:
+        tab.ask("a")
+    assert sent.value.post_data_json["temperature"] == 0.05
+    expect(tab.answers).to_have_text(["<img"])
+    expect(tab.page.get_by_text("cut at the length limit")).to_be_visible()
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_hints_have_the_contrast_that_wcag_asks_of_text(tab, scheme):
+    def style(selector, pseudo=None):
+        return tab.page.locator(selector).first.evaluate(
+            "(node, pseudo) => (({color, backgroundColor, opacity}) => [color, backgroundColor, opacity])"
+            "(getComputedStyle(node, pseudo))",
+            pseudo,
+        )
+
+    def luminance(colour):
+        channels = (int(value) / 255 for value in re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups())
+        linear = (value / 12.92 if value <= 0.04045 else ((value + 0.055) / 1.055) ** 2.4 for value in channels)
+        return sum(weight * value for weight, value in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+    tab.page.emulate_media(color_scheme=scheme)
+    ground = luminance(style("body")[1])
+    assert (ground < 0.5) == (scheme == "dark")
+    assert style("#box")[1] == "rgba(0, 0, 0, 0)"
+    for hint in [("#box", "::placeholder"), ("#heat", "::placeholder"), ("main", "::before"), ("label",), ("#notice",)]:
+        colour, _, opacity = style(*hint)
+        darker, lighter = sorted([luminance(colour), ground])
+        assert (lighter + 0.05) / (darker + 0.05) >= 4.5 and opacity == "1", hint
