@@ -632,7 +632,7 @@ _PAGE = r"""<!doctype html>
   :root { color-scheme: light dark; --accent: #2f6f62; --hint: light-dark(#5f625f, #aeb3af) }
   body { margin: 0 auto; max-width: 46rem; height: 100dvh; display: flex; flex-direction: column;
     font: 1rem/1.55 system-ui, sans-serif; background: light-dark(#fbfaf7, #191b1a) }
-  header, footer { padding: .8rem 1rem; display: grid; gap: .5rem }
+  header, footer { padding: .8rem 1rem; display: flex; flex-direction: column; gap: .5rem }
   .row { display: flex; gap: .5rem; align-items: center }
   [hidden], .notice:empty { display: none }
   h1 { flex: 1; margin: 0; font-size: 1.2rem }
@@ -649,8 +649,9 @@ _PAGE = r"""<!doctype html>
   #box, #key { flex: 1; resize: none; field-sizing: content; max-height: 30dvh }
   button { cursor: pointer; flex: none }
   #send { border-color: var(--accent); background: var(--accent); color: white; align-self: end }
-  #settings { font-size: .85rem; white-space: nowrap; & input, & button { padding: .2rem .5rem; width: 3.8rem } }
-  #halt, #retry { margin-left: auto }
+  #settings { font-size: .85rem; flex-wrap: wrap }
+  #settings :is(input, button) { padding: .2rem .4rem; width: 3.8rem; box-sizing: border-box }
+  #action { margin-left: auto; width: 3.8rem; height: 2rem }  /* fixed, or Send would move in a double click */
 </style>
 <header><div class="row"><h1>jaxchat</h1><button id="fresh">New chat</button></div></header>
 <main id="log"></main>
@@ -665,7 +666,7 @@ _PAGE = r"""<!doctype html>
       <input id="heat" form="form" type="number" min="0" max="2" step="any" placeholder="$temperature"></label>
     <label title="The longest reply, in tokens">Length
       <input id="limit" form="form" type="number" min="1" placeholder="$max_tokens"></label>
-    <button id="halt" hidden>Stop</button><button id="retry" hidden>Retry</button></div></footer>
+    <div id="action"><button id="halt" hidden>Stop</button><button id="retry" hidden>Retry</button></div></div></footer>
 <script>
 const fields = [box, key, heat, limit], DOWN = "The server cannot be reached. Check that it is running, then retry.";
 let turns = [], running = null;  // a turn is {question, answer, finish, dropped}

@@ -66,7 +66,7 @@ class Visit:
 @pytest.fixture
 def unopened(browser, model):
     errors = []
-    with browser.new_context(viewport={"width": 400, "height": 500}) as context, contextlib.ExitStack() as stack:
+    with browser.new_context(viewport={"width": 320, "height": 500}) as context, contextlib.ExitStack() as stack:
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
         yield Visit(page, model, stack)
@@ -124,6 +124,8 @@ def test_a_server_that_is_down_or_behind_a_502_gets_plain_words_and_a_retry(tab)
     tab.page.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
     tab.button("Retry").click()
     expect(tab.notice).to_contain_text("did not answer (error 502)")
+    for part in (tab.notice, tab.button("Retry"), tab.button("Send")):
+        expect(part).to_be_in_viewport(ratio=1)
     tab.start("--port", tab.port)
     tab.button("Retry").click()
     expect(tab.answers).to_have_text([REPLY])
