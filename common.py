@@ -2072,6 +2072,8 @@ class Corpus:
 
     def window(self, index: int, length: int) -> Row:
         """BOS and the `index`th stretch of `length` tokens, for `--packing keep`. Only the last one may be short."""
+        if len(self._mapped) < len(self._shards):  # a batch of these draws on every file, so check them side by side
+            list(parallel_map(self._tokens, range(len(self._shards))))
         row = [Example(np.array([self.tokenizer.special.bos]))]
         at, end = index * length, min((index + 1) * length, self.size)
         while at < end:
@@ -2447,7 +2449,7 @@ _NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_s
 _NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
 _NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
 _NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without", "portable", "era", "wandb", "tensorboard"}
-_NOT_RECIPE |= {"preview", "_val_fingerprint"}
+_NOT_RECIPE |= {"preview", "_val_fingerprint", "keep"}
 
 
 _Mirror = Callable[[int, dict[str, float]], None]  # takes a step and its numbers
@@ -2651,11 +2653,13 @@ def _check_out_folder(folder: Path, parent: Path | None, overwrite: bool) -> Non
     if (folder / _MARKER).exists() or (folder.resolve() in sources and _checkpoint_folders(folder)):
         raise UserError(f"--out {folder} holds a checkpoint that this run would replace; choose another folder")
     if is_first_host() and not overwrite and not _checkpoint_folders(folder):
-        # A run of ours that died before or in its first save has a lock file, no summary and at most one step.
+        # A run of ours that died before or in its first save has a lock file and no summary.
         found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
-        unmarked = _unmarked_folders(folder)
-        if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists() or len(unmarked) > 1):
-            cure = f"it lacks {_MARKER}: copy that again, " * bool(unmarked) + "choose another --out, or --overwrite"
+        if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
+            cure = (
+                f"it lacks {_MARKER}: copy that again, " * bool(_unmarked_folders(folder))
+                + "choose another --out, or --overwrite"
+            )
             raise UserError(f"{found[0]} is not from a run that can resume; {cure}")
 
 
@@ -2889,11 +2893,10 @@ def _notice_once(message: str) -> None:
 
 
 def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
-    """The files under a folder, in order. Links are followed, but never to what has been met before."""
+    """The files under a folder, in order. Links are followed, but never into a folder met before."""
     seen.add(os.path.realpath(folder))
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith(".") and (real := os.path.realpath(path)) not in seen:
-            seen.add(real)
+        if not path.name.startswith(".") and os.path.realpath(path) not in seen:
             yield from _walk(path, seen) if path.is_dir() else [path]
 
 
@@ -2910,7 +2913,7 @@ def list_files(source: Source, known: Iterable[str]) -> list[Path]:
         raise UserError(f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also gzipped")
     if others := sorted(set(found) - set(files)):
         _notice_once(f"{path}: left out {len(others)} file(s) of other formats, such as {others[0].name}")
-    return files
+    return sorted({os.path.realpath(file): file for file in reversed(files)}.values())  # each once, by its first name
 
 
 def fingerprint_files(files: Iterable[Path]) -> str:
@@ -3254,26 +3257,32 @@ _MEASURES = (
     "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? am pm"
 ).split()
 _QUANTITY = re.compile(
-    rf"""(?P<sign>(?<![a-z\d)}}])[-+])? [$€£¥]? (?P<late_sign>(?<=[$€£¥])-)?
+    rf"""(?P<sign>(?<![a-z\d)}}])[-+])? (?P<currency>[$€£¥])? (?P<late_sign>(?<=[$€£¥])-)?
     (?: (?:(?P<whole>\d+)\ )? (?P<over>\d+) \ ?/\ ? (?P<under>\d+) (?!\.?\d)
       | (?P<digits> \d+(?:,\d{{3}}(?!\d))*(?:\.\d+)? | (?<![\w.])\.\d+ )
         (?: (?:e|\ ?[x×*]\ ?10\^) (?P<tens>[-+]?\d{{1,3}}) | \^ (?P<power>-?\d{{1,3}}) )? )
     (?:\ (?P<scale>{"|".join(_SCALES)})\b)?
-    (?: (?P<percent>\ ?%|\ percent\b) | \ ?(?P<measure>(?:{"|".join(_MEASURES)})\b)(?:\^[23])? | ° )?""",
+    (?: (?P<percent>\ ?%|\ percent\b) | \ ?(?P<measure>(?:{"|".join(_MEASURES)})\b)(?P<squared>\^[23])? | °[CF]? )?
+    (?P<per>/(?:{"|".join(_MEASURES)})\b)?""",
     re.VERBOSE | re.IGNORECASE,
 )
 # What stands before or after a number that is only a piece of an expression.
-_JOINED_BEFORE = re.compile(r"(?:(?:[\d)}π]|\b[a-z]) ?(?:[-+*/^×÷]|\*\*) ?[$(]?|[a-z\d_^{√/]|\d[,:.]|sqrt ?\()$", re.I)
-_JOINED_AFTER = re.compile(r"[a-z_^{}²³]| ?(?:π|√|\\[a-z])| ?[-+*/×÷] ?(?:[(\\]|[a-z]\b)", re.IGNORECASE)
+_JOINED_BEFORE = re.compile(
+    r"(?:(?:[\d)}π]|(?<!')\b[a-z]) ?(?:[-+*/^×÷±]|\*\*) ?[$(]?"
+    r"|[a-z\d_^{√/]|\d[,:.]|\d x |\(-?\d+, ?|(?:\\[a-z]+|sqrt) ?\(?)$",
+    re.IGNORECASE,
+)
+_JOINED_AFTER = re.compile(r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d| ?(?:π|√|\\[a-z])| ?[-+*/×÷] ?(?:[\d(\\]|[a-z]\b)")
 _FROM_LATEX = (
-    (r"\\(?:text|mathrm|mbox|textbf)\{([^{}]*)\}", r"\1"),
-    (r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r" \1\2/\3\4"),
+    (r"\\(?:text|math|mbox)[a-z]*\{([^{}]*)\}", r"\1"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
+    (r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
     (r"\^\{?\\circ\}?", "°"),
     (r"\^\{(-?\d+)\}", r"^\1"),
     (r"\\times|\\cdot", "×"),
-    (r"\\([$%])|\{(,)\}|\\[!,()\[\]]", r"\1\2"),
-    (r"\u2212", "-"),
-    (r"(?<![\d ])(-) (?=\d+/)|( ) +", r"\1\2"),
+    (r"\\([$% ])|\{(,)\}|\\[!,()\[\]]|\*\*([^*]+)\*\*|\bUS(?=\$)", r"\1\2\3"),
+    (r"\u2212|\u2013|\b[Nn]egative (?=\d)", "-"),
+    (r"  +", " "),
 )
 
 
@@ -3292,7 +3301,8 @@ def _boxed(text: str) -> str | None:
 
 def _alone(text: str) -> re.Match[str] | None:
     """The number that is all of a text, but for its unit."""
-    text = re.sub(r"^[a-z] ?= ?", "", _plain(text).lstrip("$ \n").rstrip("$. \n"))
+    text = re.sub(r"^\$(.+)\$$", r"\1", _plain(text).strip().rstrip(".")).strip()
+    text = re.sub(r"^[a-z] ?= ?", "", text)
     found = _QUANTITY.match(text)
     return found if found and re.fullmatch(r"(?: \(?(?!pi\b)[a-z]{2,}\)?){0,3}", text[found.end() :]) else None
 
@@ -3302,7 +3312,7 @@ def _whole(found: re.Match[str] | None) -> re.Match[str] | None:
     if not found:
         return None
     before, after = found.string[max(0, found.start() - 9) : found.start()], found.string[found.end() :]
-    is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after) or re.match(r" ?[-+*/×÷] ?\d", after)
+    is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after)
     return None if is_joined or (found["sign"] and re.search(r"\d $", before)) else found
 
 
@@ -3316,8 +3326,16 @@ def _value(found: re.Match[str]) -> Fraction:
 
 
 def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
-    measures = [found["measure"].lower() for found in (one, other) if found["measure"]]
-    if not any(all(re.fullmatch(kind, measure) for measure in measures) for kind in _MEASURES):
+    def unit(found: re.Match[str]) -> tuple[str, ...] | None:
+        kinds = [kind for kind in _MEASURES if re.fullmatch(kind, found["measure"] or "", re.IGNORECASE)]
+        if kinds and kinds != ["dollars?"]:
+            return kinds[0], found["squared"], found["per"]
+        return (currency,) if (currency := "$" if kinds else found["currency"]) and not is_formula(found) else None
+
+    def is_formula(found: re.Match[str]) -> bool:
+        return found.string.startswith("$", found.end())  # its dollar sign only opens LaTeX
+
+    if len({unit(one), unit(other)} - {None}) > 1:
         return False
     try:  # 50% is both 50 and 0.5
         values = [_value(found) for found in (one, other)]
@@ -3329,7 +3347,7 @@ def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
 
 def _reference(answer: str) -> tuple[str, Any]:
     """The rule that an answer's form picks, and what that rule compares with."""
-    marked = re.search(r"#### *(.+)$", answer.strip())
+    marked = re.search(r"#### *(.+)$", answer.strip()) or re.search(r"#### *(-?[\d.,]+) *$", answer, re.MULTILINE)
     if marked and (number := _alone(marked[1])):
         return "marked", number
     final = _boxed(answer) or (marked[1] if marked else answer.strip())
@@ -3354,7 +3372,11 @@ def is_correct(reply: str, answer: str) -> bool:
             found = _whole(_QUANTITY.match(rest.lstrip())) if mark else None
         else:
             found = _alone(boxed) if boxed else _whole([None, *_QUANTITY.finditer(_plain(reply))][-1])
-        return bool(found and _same_quantity(found, expected))
+        if not found or not _same_quantity(found, expected):
+            return False
+        # If the reply names something after its number, as the answer does, they must name the same thing.
+        said, meant = (re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected))
+        return not (said and meant) or said[1] == meant[1]
 
     def words(text: str) -> list[str]:
         return text.casefold().rstrip(". \n").strip("$").split()
@@ -3414,7 +3436,7 @@ _NAMES_OF = {
     "options": ("options", "choices"),
     "answer": ("answer", "output", "completion", "solution", "response", "chosen", "target", "answerkey"),
     # False or 0 in one of these means "do not train on this", on a row, a turn or a part.
-    "mark": ("train", "training", "weight", "loss_weight", "loss_mask", "kto_tag", "label"),
+    "mark": ("train", "training", "weight", "loss_weight", "loss_mask", "loss", "kto_tag", "label"),
     "refused": ("image", "images", "image_url", "video", "videos", "audio", "audios", "train_detail")
     + ("tools", "functions", "tool_calls", "function_call"),
 }
@@ -3458,13 +3480,13 @@ class _Reader:
     def __init__(self, fields: Fields | None = None) -> None:
         self._fields = fields or {}
         self._missing = set(itertools.chain(*self._fields.values()))  # until a record has them
-        self.columns = self._missing.union(*_NAMES_OF.values()) - set(self._fields.get("ignore", ()))
+        self.columns = self._missing.union(*_NAMES_OF.values(), ["masked"]) - set(self._fields.get("ignore", ()))
         self.prompts_only = self._fields.get("answer") == []
         self._unused: dict[str, None] = {}
         self._counts: Counter[str] = Counter()
 
     def notices(self) -> list[str]:
-        found = [f"{count:,} {what}" for what, count in self._counts.items()]
+        found = [f"{count:,} {what}" for what, count in self._counts.items() if count]
         if self._unused and not self.prompts_only:
             found.append(f"not used: {', '.join(self._unused)}. --fields can put a row's field to use")
         return found + [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
@@ -3482,7 +3504,9 @@ class _Reader:
         while messages and not (messages[-1]["role"] == "assistant" and _is_trained(messages[-1]["content"])):
             messages.pop()  # nothing follows it, so it changes no target
         if not is_trained or not messages:
-            self._counts["record(s) marked as not for training are left out"] += 1
+            self._counts[
+                "record(s) marked as not for training are left out (--fields ignore=NAME passes over a mark)"
+            ] += 1
             return None
         return Conversation(messages, answer or _said(messages[-1]["content"]), letters)
 
@@ -3490,11 +3514,14 @@ class _Reader:
         """Each of the user's choices takes the place of a usual name."""
         self._missing -= record.keys()
         row = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
-        chosen = {role: [row.pop(name) for name in names if name in row] for role, names in self._fields.items()}
+        chosen = {role: [row[name] for name in names if name in row] for role, names in self._fields.items() if names}
+        row = {key: value for key, value in row.items() if all(key not in names for names in self._fields.values())}
         for role, values in chosen.items():
-            if values and role != "ignore":
-                displaced = _NAMES_OF[role] + _NAMES_OF["turns"] * (role == "prompt")
-                self._close({name: row.pop(name) for name in displaced if name in row}, "")
+            if role in ("prompt", "answer") and not values:
+                raise ValueError(f"--fields names {self._fields[role][0]!r} as the {role}, but it is null or missing")
+            if role != "ignore":
+                kinds = [role, *["turns", "passage", "options"] * (role == "prompt")]  # which is the whole prompt
+                self._close({name: row.pop(name) for kind in kinds for name in _NAMES_OF[kind] if name in row}, "")
                 texts = (_as_text(value, f"the {role}") for value in values if not _is_blank(value))
                 row[_NAMES_OF[role][0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
         return row
@@ -3505,10 +3532,15 @@ class _Reader:
             if not _is_blank(item.get(key)):
                 cure = "--fields ignore=NAME passes over a record's field"
                 raise ValueError(f"{name} has {key}, but the model learns only from text and its calculator; {cure}")
-        allowed = True
+        allowed = item.pop("masked") is False if isinstance(item.get("masked"), bool) else True
         for key in _NAMES_OF["mark"]:
+            if isinstance(item.get(key), list) and 0 in item[key] and key != "label":
+                raise ValueError(
+                    f"{name} has a list in {key}; put each mark on its turn, or give --fields ignore={key}"
+                )
             value = str(item.get(key)).strip().lower()
-            number = None if key == "label" else value.removesuffix(".0")  # a label of 0 is the name of a class
+            is_kto = key == "label" and "completion" in item  # elsewhere 0 names a class, and a loss of 0 is a score
+            number = value.removesuffix(".0") if is_kto or key not in ("label", "loss") else None
             if value in ("true", "false") or number in ("0", "1"):
                 allowed &= value == "true" or number == "1"
                 del item[key]
@@ -3532,11 +3564,17 @@ class _Reader:
         asks, answers = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
         if isinstance(prompt := row.pop(asks), list):
             return prompt + self._reply(row, answers), "", ()
-        before = [_as_text(row.pop(key), key) for key in _NAMES_OF["passage"] if not _is_blank(row.get(key))]
-        after = [] if _is_blank(row.get("input")) else [_as_text(row.pop("input"), "the input")]
-        question = "\n\n".join([*before, _as_text(prompt, "the question"), *after])
-        if isinstance(options := _take(row, _NAMES_OF["options"]), list | dict):
-            lettered = _lettered(options)
+        question = _as_text(prompt, "the question")
+        for key in (*_NAMES_OF["passage"], *["input"] * (asks != "prompt")):  # a prompt has its input in it already
+            if (text := _take(row, [key])) is None:
+                continue
+            text = "\n\n".join(text) if isinstance(text, list) and all(type(x) is str for x in text) else text
+            text = _as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
+            if (key, asks) == ("input", "instruction") or text not in question:
+                question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
+                self._counts[f"prompt(s) are joined with {key!r}"] += 1
+        options = _take(row, _NAMES_OF["options"])
+        if lettered := _lettered(options) if isinstance(options, list | dict) else {}:
             if letter := self._letter(row[answers], lettered):
                 del row[answers]
                 return _multiple_choice(question, [*lettered.values()], [*lettered], letter)
@@ -3544,6 +3582,7 @@ class _Reader:
         question += "" if options is None else "\n" + _as_text(options, "the options")
         turns = [{"role": "user", "content": question}, *self._reply(row, answers)]
         short = _take(row, ["answer"]) if answers == "solution" else None
+        short = self._letter(short, lettered) or short
         return turns, "" if short is None else _as_text(short, "the answer"), ()
 
     def _reply(self, row: dict[str, Any], name: str) -> list[Any]:
@@ -3554,15 +3593,21 @@ class _Reader:
         return [{"role": "assistant", "content": _with_calls(_as_text(reply, "the answer"), _is_sum)}]
 
     def _letter(self, answer: Any, options: dict[str, str]) -> str | None:
-        """The option that an answer names by its letter or, as in MMLU, by its place."""
-        if type(answer) is not int or str(answer) in options:
-            return letter if (letter := str(answer).strip()) in options else None
-        if not 0 <= answer < len(options):
-            if str(answer) in options.values():
-                return None
-            raise ValueError(f"the answer {answer} is no option, and no place among them counted from 0")
-        self._counts["answer(s) that are integers are taken as the place of an option, counted from 0"] += 1
-        return [*options][answer]
+        """The option that an answer names by its letter or, as in MMLU, by its place. None if it is just text."""
+        said = str(answer).strip()
+        is_place = said not in options and said.isdecimal() and (type(answer) is int or said not in options.values())
+        letter = [*options][int(said)] if is_place and int(said) < len(options) else said
+        if letter not in options:
+            if is_place and options and said not in options.values():
+                raise ValueError(f"the answer {said} is no option, and no place among them counted from 0")
+            return None
+        if said in options.values() and options[letter] != said:
+            cure = (
+                "write each option and the answer so that they cannot be confused, or put the options in the question"
+            )
+            raise ValueError(f"the answer {said} could be option {letter} or the option that reads {said}; {cure}")
+        self._counts["answer(s) are taken as the place of an option, counted from 0"] += is_place
+        return letter
 
     def _messages(self, turns: list[Any], system: Any) -> list[Message]:
         if not all(isinstance(turn, dict) for turn in turns):
@@ -3630,6 +3675,8 @@ def _lettered(options: Any) -> dict[str, str]:
 
 
 def _history(pairs: Any) -> list[Message]:
+    if isinstance(pairs, list) and all(map(_role, pairs)):  # turns already
+        return pairs
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("history must be a list of [prompt, reply] pairs; --fields ignore=history passes over it")
     return [

@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.keep and args.download_only:
         common.fetch_sources(args.keep)
     parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
-    args.keep, keep_sources = args.keep and common.fetch_sources(args.keep), args.keep  # a recipe holds the contents
+    data += f", keeping {common.fetch_sources(args.keep)}" if args.keep else ""
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
@@ -129,9 +129,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         train, longest = _fitting(train, parent, "training")
         chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
         val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
-        layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
+        keep, keep_val = _keep_rows(args, parent) if args.keep else ([], [])
+        length = max([longest + args.max_new_tokens, *(len(row[0].tokens) for row in keep + keep_val)]) - 1
+        layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
-        keep, keep_val = _keep_rows(keep_sources, tokenizer, layout.length, args) if args.keep else ([], [])
         if not function:
             _describe_answers(train)
 
@@ -171,14 +172,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- What to keep, and how to judge
 
 
-def _keep_rows(
-    sources: Sequence[str], tokenizer: common.Tokenizer, length: int, args: argparse.Namespace
-) -> list[list[common.Row]]:
+def _keep_rows(args: argparse.Namespace, parent: common.Checkpoint) -> list[list[common.Row]]:
     """Conversations to replay, and held-out ones, one to a row, as the model meets them in chat."""
     fields = {role: names for role, names in (args.fields or {}).items() if names}  # these need their answers
-    parts = common.load_mixture(sources, None, tokenizer, args.seed + 3, fields)
+    parts = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, fields)
     return [
-        [[example] for example in common.render_all(part, tokenizer, length, name)]
+        [[example] for example in common.render_all(part, parent.tokenizer, parent.config.context, name)]
         for part, name in zip(parts, ("--keep", "held-out --keep"), strict=True)
     ]
 

@@ -7,7 +7,6 @@ python tok.py --data my_books/ notes.jsonl:x3 --out runs/mine/tokens
 
 import argparse
 import contextlib
-import functools
 import gc
 import heapq
 import importlib.util
@@ -30,7 +29,7 @@ from common import UserError, log
 
 _HEAD_CHARS = 10_000  # of each document count towards the merges, so that no one document sways them
 _ENOUGH_CHARS = 100_000_000  # if the heads come to less, the tails count too
-_MAX_WORD_BYTES = 48_000_000  # in the distinct words that merges are learnt from, as memory grows with them
+_MAX_WORD_BYTES = 40_000_000  # in the distinct words that merges are learnt from, as memory grows with them
 _SHARD_CHARS = 250_000_000  # in a token file; an interrupted run loses at most one
 _VAL_SHARE, _MAX_VAL_CHARS = 0.02, 100_000_000
 _CLIMBMIX_VAL_SHARD = 6542
@@ -207,9 +206,18 @@ def _no_cycle_collection() -> Iterator[None]:
         gc.enable()
 
 
-@_no_cycle_collection()
 def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
-    """Up to `size` tokens: the bytes, then again and again the most frequent pair, the lowest ranks winning a tie.
+    """Up to `size` tokens: the bytes, then again and again the most frequent pair, the lowest ranks winning a tie."""
+    # Most pairs are too rare ever to be merged, and would take most of the memory. If the guess was high, guess again.
+    least = sum(len(word.encode()) * count for word, count in words.items()) // (400 * size)
+    while len(pieces := _merge(words, size, least)) < size and least > 1:
+        least //= 8
+    return pieces
+
+
+@_no_cycle_collection()
+def _merge(words: Counter[str], size: int, least: int) -> list[bytes]:
+    """`_learn_merges`, as far as the pairs occur `least` times.
 
     All distinct words lie in one list, with a slot for each byte and -1 between words. A token's first and last slots
     hold its rank, so both neighbours are one step away, and a merge touches only the places where its pair occurs.
@@ -218,41 +226,36 @@ def _learn_merges(words: Counter[str], size: int) -> list[bytes]:
     for word, count in words.items():
         slots += (*word.encode(), -1)
         weights += [count] * (len(slots) - len(weights))
-    no_places = functools.partial(array, "i")  # a tenth the size of a list
-    places: defaultdict[tuple[int, int], array[int]] = defaultdict(no_places)
-    for at, pair in enumerate(itertools.pairwise(slots)):
-        if -1 not in pair:
-            places[pair].append(at)
-    counts = defaultdict(int, {pair: sum(map(weights.__getitem__, found)) for pair, found in places.items()})
-    heap = sorted((-count, pair) for pair, count in counts.items())
-    pieces = [bytes([byte]) for byte in range(256)]
+    pieces, weight_at = [bytes([byte]) for byte in range(256)], weights.__getitem__
+    heap: list[tuple[int, tuple[int, int], Sequence[int]]] = []
 
+    def enqueue(found: dict[tuple[int, int], Any]) -> None:
+        for pair, places in found.items():
+            if (count := sum(map(weight_at, places))) >= least and places and -1 not in pair:
+                heapq.heappush(heap, (-count, pair, array("i", places)))  # a tenth the size of a list
+
+    born: defaultdict[tuple[int, int], Any] = defaultdict(lambda: array("i"))
+    for at, pair in enumerate(itertools.pairwise(slots)):
+        born[pair].append(at)
+    enqueue(born)
     while heap and len(pieces) < size:
-        queued, (left, right) = heapq.heappop(heap)
-        if -queued != (count := counts[left, right]):  # counts only fall, so they are corrected when they surface
-            if count:
-                heapq.heappush(heap, (-count, (left, right)))
+        _, (left, right), queued = heapq.heappop(heap)
+        left_size = len(pieces[left])
+        places = [at for at in queued if slots[at] == left and slots[at + left_size] == right]
+        if len(places) < len(queued):  # counts only fall, so they are corrected when they surface
+            enqueue({(left, right): places})
             continue
-        new = len(pieces)
+        new, new_size, born = len(pieces), left_size + len(pieces[right]), defaultdict(list)
         pieces.append(pieces[left] + pieces[right])
-        left_size, new_size = len(pieces[left]), len(pieces[new])
-        born: defaultdict[tuple[int, int], array[int]] = defaultdict(no_places)
-        for at in places.pop((left, right)):
-            if slots[at] != left or slots[at + left_size] != right:
-                continue  # an earlier merge took one of the two
-            weight, before, after = weights[at], slots[at - 1], slots[at + new_size]
-            slots[at] = slots[at + left_size] = slots[at + new_size - 1] = new
-            if before >= 0:
-                counts[before, left] -= weight
-                counts[before, new] += weight
-                born[before, new].append(at - len(pieces[before]))
-            if after >= 0:
-                counts[right, after] -= weight
-                counts[new, after] += weight
-                born[new, after].append(at)
-        places.update(born)
-        for pair in born:
-            heapq.heappush(heap, (-counts[pair], pair))
+        for at in places:
+            if slots[at] == left:  # unless the place before took it, as in aaa
+                before, after = slots[at - 1], slots[at + new_size]
+                slots[at] = slots[at + left_size] = slots[at + new_size - 1] = new
+                if before >= 0:
+                    born[before, new].append(at - len(pieces[before]))
+                if after >= 0:
+                    born[new, after].append(at)
+        enqueue(born)
     return pieces
 
 

@@ -136,9 +136,9 @@ def test_weights_without_their_marker_are_kept_until_a_save_replaces_them(stoppe
     assert [folder.name for folder in out.glob("step_*")] == ["step_000006"]
 
 
-def test_a_copy_that_lost_every_marker_is_refused_and_left_alone(stopped, tmp_path):
+def test_a_copy_with_no_marker_and_no_lock_is_refused_and_left_alone(stopped, tmp_path):
     flags, before, _ = stopped
-    out = shutil.copytree(before, tmp_path / "out", ignore=shutil.ignore_patterns("*.msgpack"))
+    out = shutil.copytree(before, tmp_path / "out", ignore=shutil.ignore_patterns("*.msgpack", ".lock"))
     files = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     with pytest.raises(common.UserError, match=r"step_000004 .* lacks checkpoint\.msgpack"):
         pretrain.main([*flags, out])

@@ -131,6 +131,10 @@ TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
         ({"R": "s", "A": "q", "B": "r", "C": 0}, "system=R prompt=A,B answer=C", "s\n\nq\n\nr|[0]", ""),
         ({"question": "q", "answer": "a", "label": "b"}, "answer=label", "q|[b]", "not used: 'answer'"),
         ({"messages": TURNS, "image": "x", "label": False}, "ignore=image,label", "q|[a]", ""),
+        ({"question": "q", "choices": ["x", "y"], "answer": "1"}, "", f"{ASK}|[B]", "counted from 0"),
+        ({"input": "x", "context": "c", "prompt": "c q x", "completion": "a"}, "", "c q x|[a]", "not used: 'input'"),
+        ({"question": "q", "answer": "a", "body": "b"}, "prompt=question", "q|[a]", "not used: 'body'"),
+        ({"history": [TURNS[0], TURNS[1] | {"masked": True}], "query": "r", "response": "b"}, "", "q|ar|[b]", ""),
         ({"question": "q", "answer": "a"}, "system=rules", "q|[a]", "'rules', which no record has"),
     ],
 )  # fmt: skip
@@ -138,6 +142,20 @@ def test_a_record_is_shown_as_it_will_be_trained(preview, capsys, tmp_path, reco
     path = support.write_jsonl(tmp_path / "a.jsonl", [record])
     rows, notices = preview(capsys, path, *["--fields"] * bool(flags), *flags.split(), stage=midtrain)
     assert rows == [shown] and notice in notices and ("not used" in notices) <= bool(notice)
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "cause"),
+    [
+        ({"question": "q", "answer": "BAD", "fixed": None}, ["--fields", "answer=fixed"], "'fixed' as the answer"),
+        ({"question": "1+1?", "options": [1, 2, 3, 4], "answer": 2}, [], "could be option C"),
+        ({"messages": TURNS, "loss_mask": [1, 0]}, [], "a list in loss_mask"),
+        ({"prompt": "q", "completion": "BAD", "label": 0}, [], "holds no conversations"),
+    ],
+)
+def test_a_doubtful_record_is_never_trained_on(preview, capsys, tmp_path, record, flags, cause):
+    with pytest.raises(common.UserError, match=cause):
+        preview(capsys, support.write_jsonl(tmp_path / "a.jsonl", [record]), *flags)
 
 
 def test_a_preview_says_what_the_context_cuts_off_and_rl_shows_its_prompt(preview, capsys, tmp_path):
@@ -200,6 +218,8 @@ def test_a_link_that_loops_reads_no_file_twice(tmp_path):
     path = support.write_jsonl(tmp_path / "inner" / "a.jsonl", [{"question": "q", "answer": "a"}])
     (tmp_path / "inner" / "loop").symlink_to(tmp_path)
     (tmp_path / "other").symlink_to(tmp_path / "inner")
+    (tmp_path / "a-link-with-no-format").symlink_to(path)
+    (tmp_path / "z.jsonl").symlink_to(path)
     assert common.list_files(common.Source(str(tmp_path)), []) == [path]
 
 
