@@ -348,8 +348,8 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     else:
         settings |= {"model_type": "apertus", "architectures": ["ApertusForCausalLM"], "hidden_act": "xielu"}
         settings |= {"intermediate_size": len(weights["layers.0.fc"]), "rms_norm_eps": _EPSILON}
-        rotary = {"rope_type": "default", "rope_theta": float(config.rotary_base)}
-        settings |= {"rope_parameters": rotary, "rope_scaling": rotary, "rope_theta": rotary["rope_theta"]}  # 5 and 4
+        # transformers 5 reads this form too, and 4 would ignore the newer one without a word.
+        settings |= {"rope_theta": float(config.rotary_base), "rope_scaling": {"rope_type": "default"}}
         arrays = _as_apertus(config, weights)
         for index in range(config.depth):
             for name, value in _XIELU.items():
@@ -439,6 +439,7 @@ _FORMATS = {
 @contextlib.contextmanager
 def _staged(partial: Path) -> Iterator[Path]:
     """An empty folder inside `partial`. What is written there moves up beside `partial`, once all of it is on disk."""
+    is_new = not partial.parent.exists()
     with common.lock_folder(partial):
         try:
             shutil.rmtree(work := partial / "files", ignore_errors=True)  # left by an export that was killed
@@ -453,6 +454,8 @@ def _staged(partial: Path) -> Iterator[Path]:
             raise UserError(f"cannot write to {partial.parent}: {error.strerror or error}") from None
         finally:
             shutil.rmtree(partial)
+            if is_new and not any(partial.parent.iterdir()):
+                partial.parent.rmdir()
 
 
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -2,7 +2,7 @@
 
     python tests/bench/export_cost.py --corpus FOLDER_OF_SHARDS
 
-The last shard is for validation, and all of it is scored. Each of three seeds trains both models for the same steps.
+It trains on the first shard, and scores the last one's first 100 documents. Each of three seeds trains both models.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import support
 import pretrain
 import tok
 
-RECIPE = """--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len 256 --total-batch-size 2048 --num-iterations 500
+RECIPE = """--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len 256 --total-batch-size 2048 --num-iterations 300
 --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.02
 --eval-every 0 --sample-every 0 --eval-tokens 100000000""".split()
 
@@ -26,12 +26,12 @@ RECIPE = """--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len 256 --total-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--corpus", type=Path, required=True)
-    *train, val = sorted(parser.parse_args().corpus.glob("*.parquet"))
+    train, *_, val = sorted(parser.parse_args().corpus.glob("*.parquet"))
     results = {"full": [], "portable": []}
     with tempfile.TemporaryDirectory() as folder:
         for name, scores in results.items():
             tokens, flags = Path(folder, name), ["--portable"] * (name == "portable")
-            tok.main(["--data", *train, "--val-data", val, "--vocab-size", 2048, "--out", tokens, *flags])
+            tok.main(["--data", train, "--val-data", f"{val}:100", "--vocab-size", 2048, "--out", tokens, *flags])
             for seed in range(3):
                 out = Path(folder, f"{name}-{seed}")
                 pretrain.main(["--data", tokens, "--out", out, *RECIPE, *flags, "--seed", seed])

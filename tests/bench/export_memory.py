@@ -19,6 +19,7 @@ PORTABLE = {"value_embeddings": False, "smear": False, "backout": False, "x0": F
 MAKE = """
 import sys; sys.path[:0] = sys.argv[2:]
 import numpy as np, common
+common._SOURCE = "an earlier release"  # the worst case, in which the export must run the model's probe
 pairs = [bytes(divmod(index, 256)) for index in range(32768 - 265)]
 tokenizer = common.Tokenizer([bytes([byte]) for byte in range(256)] + pairs, common.PORTABLE_PATTERN)
 config = common.Config(24, 1536, 12, 12, 2048, 32768, **{shape})
