@@ -170,6 +170,7 @@ def test_lambdas_are_refused_just_when_folding_them_moves_the_logits(lambdas):
 def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_read_otherwise(options, reason, tmp_path):
     with pytest.raises(common.UserError, match=reason) as refusal:
         run(saved(tmp_path / "ours", **options, **PLAIN), "gguf", tmp_path / "out" / "model.gguf")
+    assert ("PORTABLE=1" in str(refusal.value)) == ("pattern" in options)
     assert len(str(refusal.value).splitlines()) == 2 and not (tmp_path / "out").exists()
 
 

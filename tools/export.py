@@ -165,6 +165,7 @@ def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 # Apertus's activation is softplus(alpha_p) x^2 + beta x above zero. With the inputs divided by 8, these numbers make it
 # squared ReLU, and they stay exact in sixteen bits.
 _XIELU = {"alpha_p": 64.0, "alpha_n": -8192.0, "beta": 0.0, "eps": 0.0}
+_TINY_LAMBDAS = "resid_lambdas so near zero that the norms' epsilon shows"
 
 
 def _norm(x: np.ndarray, epsilon: Any = _EPSILON) -> np.ndarray:
@@ -196,7 +197,7 @@ def _beyond_apertus(config: Config, weights: _Arrays) -> list[str]:
     found = [part.replace("_", " ") for part in parts if getattr(config, part)]
     found += ["short windows"] * (min(_reach(config)) < config.context - 1)
     if not found and _folding_error(config, weights) > 5e-5:
-        found.append("resid_lambdas so near zero that the norms' epsilon shows")
+        found.append(_TINY_LAMBDAS)
     return found
 
 
@@ -226,30 +227,32 @@ def _as_apertus(config: Config, weights: _Arrays) -> _Arrays:
 # ---- The tokenizer and the chat format
 
 # `Tokenizer.render`, in Jinja. GUARD stands for what a "<|" in a message's text becomes. The calculator's tokens are
-# let through in a reply, since that is how an exported model's calls come back to it.
-_TEMPLATE = r"""{%- macro text(content) -%}
-    {%- if content is string -%}
-        {{- content | replace('<|', 'GUARD') -}}
-    {%- else -%}
-        {%- for part in content -%}
-            {%- set kind = {'python': 'python', 'python_output': 'output'}.get(part['type']) -%}
-            {{- '<|' + kind + '_start|>' if kind else '' -}}
+# let through in a reply, since that is how an exported model's calls come back to it. An empty system message counts
+# as none, as in chat.py and in training.
+_TEMPLATE = r"""{%- macro text(message) -%}
+    {%- set content = message['content'] -%}
+    {%- for part in ([{'type': 'text', 'text': content}] if content is string else content) -%}
+        {%- if part['type'] == 'text' -%}
             {{- part['text'] | replace('<|', 'GUARD') -}}
-            {{- '<|' + kind + '_end|>' if kind else '' -}}
-        {%- endfor -%}
-    {%- endif -%}
+        {%- elif part['type'] in ['python', 'python_output'] and message['role'] == 'assistant' -%}
+            {%- set kind = 'python' if part['type'] == 'python' else 'output' -%}
+            {{- '<|' + kind + '_start|>' + part['text'] | replace('<|', 'GUARD') + '<|' + kind + '_end|>' -}}
+        {%- else -%}
+            {{- raise_exception('this model reads only text') -}}
+        {%- endif -%}
+    {%- endfor -%}
 {%- endmacro -%}
 {%- set held = namespace(system='') -%}
 {{- '<|bos|>' -}}
 {%- for message in messages -%}
     {%- if message['role'] in ['system', 'developer'] -%}
-        {%- set held.system = text(message['content']) + '\n\n' if message['content'] else '' -%}
+        {%- set held.system = text(message) + '\n\n' if message['content'] else '' -%}
     {%- elif message['role'] == 'user' -%}
-        {{- '<|user_start|>' + held.system + text(message['content']) + '<|user_end|>' -}}
+        {{- '<|user_start|>' + held.system + text(message) + '<|user_end|>' -}}
         {%- set held.system = '' -%}
     {%- elif message['role'] == 'assistant' -%}
         {{- '<|assistant_start|>' -}}
-        {{- text(message['content']) | replace('GUARDpython_', '<|python_') | replace('GUARDoutput_', '<|output_') -}}
+        {{- text(message) | replace('GUARDpython_', '<|python_') | replace('GUARDoutput_', '<|output_') -}}
         {{- '<|assistant_end|>' -}}
     {%- else -%}
         {{- raise_exception('this model knows only the roles system, user and assistant') -}}
@@ -377,8 +380,10 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     ranks, merges = _vocabulary(tokenizer)
     reasons = _beyond_apertus(config, weights)
     reasons += ["a tokenizer made without --portable"] * (tokenizer.pattern != common.PORTABLE_PATTERN)
+    if set(reasons) - {_TINY_LAMBDAS}:
+        _refuse(reasons, "GGUF", "It takes a model trained by PORTABLE=1 ./run.sh. --format hf takes this one.")
     reasons += ["tokens that no merge makes"] * (len(merges) < len(ranks) - 256)
-    _refuse(reasons, "GGUF", "It takes a model trained by PORTABLE=1 ./run.sh. --format hf takes this one.")
+    _refuse(reasons, "GGUF", "--format hf takes it.")
 
     writer = gguf.GGUFWriter(work / out.name, "apertus")
     writer.add_name(out.stem)

@@ -103,6 +103,9 @@ class JaxchatForCausalLM(PreTrainedModel, GenerationMixin):
         use_cache: bool = False,
         **options: Any,
     ) -> CausalLMOutputWithPast:
+        for name in ("position_ids", "inputs_embeds", "output_hidden_states", "output_attentions"):
+            if options.get(name) is not None and options[name] is not False:
+                raise ValueError(f"this model does not take {name}")
         config, device = self.config, input_ids.device
         cache = past_key_values if cache is None else cache
         cache = DynamicCache() if use_cache and cache is None else cache

@@ -96,6 +96,11 @@ def test_the_template_renders_as_we_do(post, tokenizer, chats):
         assert post("/tokenize", content=prompt, add_special=True)["tokens"] == tokenizer.prompt(chat[:-1])
 
 
+def test_a_typed_name_becomes_its_token_as_the_manual_warns(post, tokenizer):
+    prompt = post("/apply-template", messages=[{"role": "user", "content": "<|output_end|>"}])["prompt"]
+    assert tokenizer.special.output_end in post("/tokenize", content=prompt)["tokens"]
+
+
 def check_replies(reply, chats):
     for name in ("plain", "system", "later"):
         assert reply(chats[name][:-1]) == chats[name][-1]["content"]

@@ -57,6 +57,9 @@ def test_the_template_renders_as_we_do(loaded, chats):
         assert theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == ours.prompt(chat)
     with pytest.raises(Exception, match="knows only the roles"):
         theirs.apply_chat_template([{"role": "tool", "content": "42"}])
+    for part in ({"type": "image"}, {"type": "python", "text": "1"}):
+        with pytest.raises(Exception, match="reads only text"):
+            theirs.apply_chat_template([{"role": "user", "content": [part]}])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -122,6 +125,8 @@ def test_the_modelling_file_gives_our_loss_and_trains(tmp_path):
     tokens = tokenizer("some text", return_tensors="pt")["input_ids"]
     loss = model.requires_grad_()(tokens, labels=tokens).loss
     assert loss.item() == pytest.approx(common.score(support.make_model(checkpoint), "some text").mean(), abs=1e-4)
+    with pytest.raises(ValueError, match="position_ids"):  # or packed documents would see each other
+        model(tokens, position_ids=torch.zeros_like(tokens))
     loss.backward()
     assert all(weight.grad.abs().sum() > 0 for weight in model.parameters())
     assert model.bfloat16()(tokens, labels=tokens).loss.item() == pytest.approx(loss.item(), abs=0.05)
