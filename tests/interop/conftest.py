@@ -61,8 +61,10 @@ def talker(once, shared, chats):
         shape = "--depth 2 --head-dim 32 --kv-heads 1 --max-seq-len 128 --num-iterations 2 --portable".split()
         support.run("pretrain", "--data", folder / "tokens", *support.TINY, *shape, "--out", folder / "base")
         data = support.write_jsonl(folder / "chats.jsonl", [{"messages": chat} for chat in chats.values()])
-        flags = ("--data", f"{data}:x8", "--val-data", "identity:test:4", "--num-iterations", 80, "--init-lr-frac", 10)
-        support.run("sft", "--from", folder / "base", *flags, "--eval-every", 0, "--out", folder / "sft")
+        flags = "--num-iterations 150 --examples-per-step 8 --init-lr-frac 20 --unembedding-lr 0.01 --eval-every 0"
+        sources = ("--data", f"{data}:x8", "--val-data", "identity:test:4")
+        support.run("sft", "--from", folder / "base", *sources, *flags.split(), "--out", folder / "sft")
+        assert support.read_metrics(folder / "sft")[-1]["loss"] < 0.01  # or rounding might change a reply
 
     return once("talker", make) / "sft"
 

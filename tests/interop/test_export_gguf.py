@@ -151,7 +151,9 @@ def test_ollama_creates_it_and_answers(file, tokenizer, chats, tmp_path):
         return done.stdout
 
     with serving(["ollama", "serve"], env, port, "/") as post:
-        ollama("create", "tiny", "-f", file.with_suffix(".Modelfile"))
+        greedy = file.with_name("Modelfile")  # `ollama run` has no flag for this
+        greedy.write_text(file.with_suffix(".Modelfile").read_text().replace("temperature 0.6", "temperature 0"))
+        ollama("create", "tiny", "-f", greedy)
         assert ollama("run", "tiny", "Who are you?").strip() == "I am a tiny model."
 
         def reply(messages):
