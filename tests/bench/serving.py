@@ -25,13 +25,13 @@ from pathlib import Path
 
 # Each checkout writes the model in its own format.
 WRITE_MODEL = """
-import itertools, sys
+import itertools, pathlib, sys
 sys.path[:0] = [".", "tests"]
 import common, support
 pairs = itertools.islice(itertools.product(range(32, 127), repeat=2), 8192 - 256 - 9)
 tokenizer = common.Tokenizer([*(bytes([byte]) for byte in range(256)), *map(bytes, pairs)])
 shape = dict(depth=6, width=384, heads=6, kv_heads=6, context=512, window_pattern="L")
-common.save_checkpoint(sys.argv[1], support.random_checkpoint(tokenizer, scale=0.02, **shape))
+common.save_checkpoint(pathlib.Path(sys.argv[1]), support.random_checkpoint(tokenizer, scale=0.02, **shape))
 """
 
 
