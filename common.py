@@ -3375,8 +3375,8 @@ def is_correct(reply: str, answer: str) -> bool:
         if not found or not _same_quantity(found, expected):
             return False
         # If the reply names something after its number, as the answer does, they must name the same thing.
-        said, meant = (re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected))
-        return not (said and meant) or said[1] == meant[1]
+        named, meant = (re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected))
+        return not (named and meant) or named[1] == meant[1]
 
     def words(text: str) -> list[str]:
         return text.casefold().rstrip(". \n").strip("$").split()
