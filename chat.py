@@ -264,7 +264,8 @@ def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[li
     sides: list[list[str]] = [[]]  # the user's and the assistant's, in turn
     for index, message in enumerate(messages):
         role = _field(message, "role", str)
-        if role not in ("system", "developer", "user", "assistant") or message.get("tool_calls"):
+        has_call = message.get("tool_calls") or message.get("function_call")
+        if role not in ("system", "developer", "user", "assistant") or has_call:
             raise UserError(f"messages[{index}] is a tool's call or result, or has an unknown role; leave it out")
         content = _field(message, "content", str | list)
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -353,7 +354,7 @@ class _Choice:
     def __init__(self, tokenizer: common.Tokenizer, request: _Request, index: int, news: queue.SimpleQueue) -> None:
         tokens, self.echoed = request.prompts[index // request.samples]
         self.request, self.index, self.news = request, index, news
-        self.row = common.Continuation(tokens, request.sampling, len(tokens), index)
+        self.row = common.Continuation(tokens, request.sampling, len(tokens), index % request.samples)
         self.reader = _Reader(tokenizer, request.sampling.max_tokens, request.stops)
         self.echo = tokenizer.decode(tokens[len(tokens) - self.echoed :])
         self.logprobs: dict[str, Any] | None = None  # set before the last piece is sent
@@ -411,8 +412,9 @@ def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Cho
             waiting += choices
         try:
             for choice in waiting[:]:
-                # A request's further choices leave most of the batch to other requests.
-                if len(running) >= (_MAX_REQUESTS // 4 if choice.index else _MAX_REQUESTS):
+                # Every request may run one choice. Further ones leave most of the batch to other requests.
+                has_one = any(other.request is choice.request for other in running)
+                if len(running) >= (_MAX_REQUESTS // 4 if has_one else _MAX_REQUESTS):
                     continue
                 if not decoder.has_room(choice.row):
                     break

@@ -391,6 +391,22 @@ def test_no_first_token_waits_for_another_reply_to_end(client, joined):
         assert len(joined) == 8 + 7 and not any(row.done for row in joined)
 
 
+def test_a_request_for_several_choices_is_not_starved_by_others(client, joined):
+    with stepping() as steps, contextlib.ExitStack() as stack:
+        for count, limit in [*[(1, 1000)] * 8, (2, 1)]:
+            chunks = stack.enter_context(complete(client, "X", n=count, max_tokens=limit, stream=True))
+            steps.release(6)
+            next(chunks)
+        wait_until(lambda: len(joined) == 8 + 2)
+        assert not any(row.done for row in joined[:8])
+
+
+def test_a_seeded_reply_does_not_depend_on_its_place_in_a_list(serve, random_model):
+    client = serve(model=random_model)
+    alone, listed = (client.completions.create(model="x", prompt=p, seed=1, max_tokens=8) for p in (["a"], ["b", "a"]))
+    assert alone.choices[0].text == listed.choices[1].text
+
+
 def test_rows_wait_when_their_cache_would_not_fit(client, joined, monkeypatch):
     monkeypatch.setattr(common, "_cache_room", lambda *_: 2 * 32 * 2 * 32 * 4)  # two rows of 32 positions
     step, most = common.Decoder.step, []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import time
 
@@ -9,7 +10,8 @@ import pytest
 import support
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
-from wandb.sdk.internal.datastore import DataStore
+
+import common
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +39,21 @@ def test_tensorboard_reads_one_curve(resumed):
         assert [event.value for event in events.Scalars(name)] == pytest.approx(list(found.values()))
 
 
+def records_in(log):
+    """wandb's offline file is a LevelDB log: blocks of 32 KiB, in which a fragment has a CRC, a length and a kind."""
+    at, held = 7, b""
+    while (at := at if -at % 32768 >= 7 else common.round_up(at, 32768)) < len(log):
+        length, kind = struct.unpack_from("<HB", log, at + 4)
+        held, at = held + log[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # a whole record, or the last of its fragments
+            yield Record.FromString(held)
+            held = b""
+
+
 def test_wandb_gets_every_step_under_one_id(resumed):
     names, losses, files = set(), {}, sorted(resumed.glob("wandb/offline-run-*/*.wandb"))
     for path in files:
-        store = DataStore()
-        store.open_for_scan(str(path))
-        for record in map(Record.FromString, iter(store.scan_data, None)):
+        for record in records_in(path.read_bytes()):
             if record.HasField("run"):
                 names.add((record.run.project, record.run.run_id))
             if row := {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}:
