@@ -3254,8 +3254,9 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bi
 _MEASURES = (
     "mm|millimet(?:er|re)s? cm|centimet(?:er|re)s? km|kilomet(?:er|re)s? m|met(?:er|re)s? inch(?:es)? ft|feet|foot "
     "yards? miles? mg|milligrams? kg|kilograms? g|grams? lbs?|pounds? ml|millilit(?:er|re)s? l|lit(?:er|re)s? "
-    "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? am pm"
+    "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? yen am pm"
 ).split()
+_CURRENCIES = {"$": "dollars", "€": "euros", "£": "pounds", "¥": "yen"}
 _QUANTITY = re.compile(
     rf"""(?P<sign>(?<![a-z\d)}}])[-+])? (?P<currency>[$€£¥])? (?P<late_sign>(?<=[$€£¥])-)?
     (?: (?:(?P<whole>\d+)\ )? (?P<over>\d+) \ ?/\ ? (?P<under>\d+) (?!\.?\d)
@@ -3327,13 +3328,10 @@ def _value(found: re.Match[str]) -> Fraction:
 
 def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
     def unit(found: re.Match[str]) -> tuple[str, ...] | None:
-        kinds = [kind for kind in _MEASURES if re.fullmatch(kind, found["measure"] or "", re.IGNORECASE)]
-        if kinds and kinds != ["dollars?"]:
-            return kinds[0], found["squared"], found["per"]
-        return (currency,) if (currency := "$" if kinds else found["currency"]) and not is_formula(found) else None
-
-    def is_formula(found: re.Match[str]) -> bool:
-        return found.string.startswith("$", found.end())  # its dollar sign only opens LaTeX
+        is_latex = found.string.startswith("$", found.end())  # as in $5$
+        name = found["measure"] or ("" if is_latex else _CURRENCIES.get(found["currency"], ""))
+        kind = next((kind for kind in _MEASURES if re.fullmatch(kind, name, re.IGNORECASE)), None)
+        return (kind, found["squared"], found["per"]) if kind else None
 
     if len({unit(one), unit(other)} - {None}) > 1:
         return False
@@ -3386,14 +3384,9 @@ def is_correct(reply: str, answer: str) -> bool:
     if rule == "symbolic":
         import math_verify
 
-        said = (
-            f"\\boxed{{{boxed}}}"
-            if boxed
-            else reply
-            if "$" in reply
-            else f"${reply.rstrip('. ').rpartition(' is ')[2]}$"
-        )
-        return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(said))
+        if not boxed and "$" not in reply:  # it finds formulas only in LaTeX
+            reply = f"${reply.rstrip('. ').rpartition(' is ')[2]}$"
+        return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(reply))
     return False
 
 
@@ -3494,7 +3487,10 @@ class _Reader:
     def __call__(self, record: Any) -> Conversation | None:
         """None for a record with nothing to train on. Raises ValueError, naming what is wrong."""
         row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
-        is_trained = self._open(row, "the record")
+        left_out = "record(s) marked as not for training are left out (--fields ignore=NAME passes over a mark)"
+        if not self._open(row, "the record"):
+            self._counts[left_out] += 1
+            return None
         if self.prompts_only:
             row = {key: value for key, value in row.items() if key not in _NAMES_OF["answer"]} | {"answer": "(none)"}
         turns, answer, letters = self._turns(row)
@@ -3503,10 +3499,8 @@ class _Reader:
         self._close(row, "")
         while messages and not (messages[-1]["role"] == "assistant" and _is_trained(messages[-1]["content"])):
             messages.pop()  # nothing follows it, so it changes no target
-        if not is_trained or not messages:
-            self._counts[
-                "record(s) marked as not for training are left out (--fields ignore=NAME passes over a mark)"
-            ] += 1
+        if not messages:
+            self._counts[left_out] += 1
             return None
         return Conversation(messages, answer or _said(messages[-1]["content"]), letters)
 
@@ -3565,12 +3559,12 @@ class _Reader:
         if isinstance(prompt := row.pop(asks), list):
             return prompt + self._reply(row, answers), "", ()
         question = _as_text(prompt, "the question")
-        for key in (*_NAMES_OF["passage"], *["input"] * (asks != "prompt")):  # a prompt has its input in it already
+        for key in (*_NAMES_OF["passage"], "input"):
             if (text := _take(row, [key])) is None:
                 continue
             text = "\n\n".join(text) if isinstance(text, list) and all(type(x) is str for x in text) else text
             text = _as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
-            if (key, asks) == ("input", "instruction") or text not in question:
+            if (key, asks) == ("input", "instruction") or text not in question:  # a prompt may hold it already
                 question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
                 self._counts[f"prompt(s) are joined with {key!r}"] += 1
         options = _take(row, _NAMES_OF["options"])

@@ -58,6 +58,7 @@ def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
             ["It's **18**", "US$18", "18 dollars", r"\boxed{\mathbf{18}}"],
             ["18 cents", "€18", "3 x 18", "(2, 18)"],
         ),
+        ("€5", ["5 euros", "So $5$."], ["$5"]),
         ("60", ["60 km/h", "60°C", "$60/h", r"\boxed{60\ \text{cm}}"], [r"\sqrt 60", r"3 \div 60", "60½"]),
         ("5 km east", ["5", "5 km east of here"], ["5 km west", "5 km^2"]),
         ("So\n#### 72\nThe answer is: 72", ["#### 72"], ["#### 72,5", "#### 72.0.1"]),

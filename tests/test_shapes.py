@@ -132,7 +132,7 @@ TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
         ({"question": "q", "answer": "a", "label": "b"}, "answer=label", "q|[b]", "not used: 'answer'"),
         ({"messages": TURNS, "image": "x", "label": False}, "ignore=image,label", "q|[a]", ""),
         ({"question": "q", "choices": ["x", "y"], "answer": "1"}, "", f"{ASK}|[B]", "counted from 0"),
-        ({"input": "x", "context": "c", "prompt": "c q x", "completion": "a"}, "", "c q x|[a]", "not used: 'input'"),
+        ({"input": "x", "context": "c", "prompt": "c q x", "completion": "a"}, "", "c q x|[a]", ""),
         ({"question": "q", "answer": "a", "body": "b"}, "prompt=question", "q|[a]", "not used: 'body'"),
         ({"history": [TURNS[0], TURNS[1] | {"masked": True}], "query": "r", "response": "b"}, "", "q|ar|[b]", ""),
         ({"question": "q", "answer": "a"}, "system=rules", "q|[a]", "'rules', which no record has"),
