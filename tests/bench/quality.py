@@ -2,8 +2,8 @@
 
     python tests/bench/quality.py --nanochat CHECKOUT --python PYTHON_WITH_TORCH --corpus FOLDER_OF_SHARDS --out DIR
 
-Recorded numbers cannot check initial values, schedules or packing, and this does. Both sides get the same shards (the
-last is for validation), tokenizer and flags. For each seed, jaxchat starts from the weights that nanochat drew, and one
+Recorded numbers cannot check initial values, schedules or packing, and this does. Both sides get the same documents
+(the last shard validates), tokenizer and flags. For each seed, jaxchat starts from the weights that nanochat drew, and one
 scorer judges both on the same tokens. It exits with status 1 unless the gap's 95% interval lies within 0.01 either way,
 every batch is the same, and jaxchat's own fresh weights are distributed as nanochat's. It carries on in DIR.
 """
@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests"), str(ROOT / "tools")]
 
 import numpy as np
+import pyarrow.parquet as pq
 import support
 import verdicts
 from scipy import stats
@@ -55,10 +56,12 @@ numpy.save(f"{work}/rows_{seed}.npy", numpy.concatenate(batches))
 
 
 def prepare(args):
-    work, val = args.out, max(args.corpus.glob("*.parquet"))
+    work, (*train, val) = args.out, sorted(args.corpus.glob("*.parquet"))
     support.run("tok", "--data", args.corpus, "--val-data", val, "--vocab-size", 2048, "--out", work / "tokens")
-    (work / "base_data_climbmix").unlink(missing_ok=True)
-    (work / "base_data_climbmix").symlink_to(args.corpus)
+    # At the end of an uneven row group nanochat takes in fewer than 128 documents, and its later rows shift.
+    (shards := work / "base_data_climbmix").mkdir(exist_ok=True)
+    pq.write_table(pq.read_table(train), shards / "shard_00000.parquet", row_group_size=1024)
+    shutil.copyfile(val, shards / "shard_00001.parquet")
     (work / "tokenizer").mkdir(exist_ok=True)
     encoding = common.load_tokenizer(work / "tokens" / "tokenizer.tiktoken")._encoding
     (work / "tokenizer" / "tokenizer.pkl").write_bytes(pickle.dumps(encoding))
