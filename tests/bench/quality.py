@@ -3,9 +3,9 @@
     python tests/bench/quality.py --nanochat CHECKOUT --python PYTHON_WITH_TORCH --corpus FOLDER_OF_SHARDS --out DIR
 
 Recorded numbers cannot check initial values, schedules or packing, and this does. Both sides get the same documents
-(the last shard validates), tokenizer and flags. For each seed, jaxchat starts from the weights that nanochat drew, and one
-scorer judges both on the same tokens. It exits with status 1 unless the gap's 95% interval lies within 0.01 either way,
-every batch is the same, and jaxchat's own fresh weights are distributed as nanochat's. It carries on in DIR.
+(the last shard validates), tokenizer and flags. For each seed, jaxchat starts from the weights that nanochat drew,
+and one scorer judges both on the same tokens. It exits with status 1 unless the gap's 95% interval lies within 0.01
+either way, every row is the same, and our own fresh weights are distributed as nanochat's. It carries on in DIR.
 """
 
 import argparse
