@@ -352,9 +352,11 @@ class _Choice:
     """One of a request's replies. The model's thread tells the request's thread of it through `news`."""
 
     def __init__(self, tokenizer: common.Tokenizer, request: _Request, index: int, news: queue.SimpleQueue) -> None:
-        tokens, self.echoed = request.prompts[index // request.samples]
+        place, sample = divmod(index, request.samples)
+        tokens, self.echoed = prompt = request.prompts[place]
+        sample += request.samples * request.prompts[:place].count(prompt)  # a repeated prompt gets new replies
         self.request, self.index, self.news = request, index, news
-        self.row = common.Continuation(tokens, request.sampling, len(tokens), index % request.samples)
+        self.row = common.Continuation(tokens, request.sampling, len(tokens), sample)
         self.reader = _Reader(tokenizer, request.sampling.max_tokens, request.stops)
         self.echo = tokenizer.decode(tokens[len(tokens) - self.echoed :])
         self.logprobs: dict[str, Any] | None = None  # set before the last piece is sent

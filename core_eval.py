@@ -392,7 +392,7 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
         raise common.UserError("humaneval runs code that the model writes, on this machine; add --allow-code to agree")
     if is_code and not _runs_to_end("pass"):
         raise common.UserError(f"{sys.executable} does not run in an empty environment, so leave out humaneval")
-    every = common.load_conversations(source, tokenizer, fields=args.fields)
+    every = common.load_conversations(source, tokenizer, 0, args.fields)
     problems = every[: args.max_per_task]
     prompts = [tokenizer.prompt(problem.messages[:-1]) for problem in problems]
     temperature = float(args.num_samples > 1) if args.temperature is None else args.temperature

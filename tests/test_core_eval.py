@@ -192,7 +192,7 @@ def test_one_row_at_ten_shots_is_labelled_partial(rows, checkpoint, tmp_path, ca
 def test_only_a_whole_measurement_has_the_bare_name():
     whole = {name: core_eval._Result(1.0, task.rows, task.rows) for name, task in core_eval._CORE.items()}
     whole |= {name: core_eval._Result(0.25, 9, 9) for name in core_eval._CHAT}
-    assert core_eval._means(whole) == [("core", "CORE", 1.0), ("chat_core", "ChatCORE", 0.1)]
+    assert [mean[:3] for mean in core_eval._means(whole)] == [("core", "CORE", 1.0), ("chat_core", "ChatCORE", 0.1)]
     for change in ({"rows": 8}, {"standard": False}):
         less = whole | {name: whole[name]._replace(**change) for name in ("copa", "gsm8k")}
         assert [mean.key for mean in core_eval._means(less)] == ["core_partial", "chat_core_partial"]
@@ -258,7 +258,7 @@ def test_chat_core_is_whole_only_with_humaneval(real_data, checkpoint, tmp_path,
     names = {"arc-easy": 0, "arc-challenge": 0, "mmlu": 0, "gsm8k": 1, "humaneval": 1}
     tests = {name: load(common.Source(name, "test", 2), BYTES) for name in names}
     replies = {tuple(BYTES.prompt(row.messages[:-1])): BYTES.render(row.messages) for row in sum(tests.values(), [])}
-    monkeypatch.setattr(common, "load_conversations", lambda source, _: tests[source.name] * (source.split == "test"))
+    monkeypatch.setattr(common, "load_conversations", lambda source, *_: tests[source.name] * (source.split == "test"))
     reply_with(monkeypatch, lambda prompt, _: replies[tuple(prompt)].tokens[len(prompt) :].tolist())
     monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: indifferent().score(rows))
 

@@ -215,7 +215,9 @@ def test_the_probe_sees_whose_weights_a_layer_takes(monkeypatch):
     layer = common._layer
     monkeypatch.setattr(common, "_probe", common._probe.__wrapped__)
     monkeypatch.setattr(
-        common, "_layer", lambda c, d, i, p, *rest: layer(c, d, i, p | {"layers": p["layers"][::-1]}, *rest)
+        common,
+        "_layer",
+        lambda c, d, i, p, *rest: layer(c, d, i, p | {"layers": [*p["layers"][2::-1], *p["layers"][3:]]}, *rest),
     )
     assert not common._is_stock_model()
 

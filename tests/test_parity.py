@@ -181,7 +181,7 @@ def test_golden_tokens_and_masks(golden):
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["text"]
     for case in recorded["conversations"]:
-        example = tokenizer.render(common._parse_messages(case["messages"]).messages)
+        example = tokenizer.render(common._Reader()(case["messages"]).messages)
         assert (example.tokens.tolist(), example.trained.tolist()) == (case["ids"], case["mask"])
 
 
