@@ -176,6 +176,15 @@ def test_validation_ignores_the_batch_size_and_other_validation_data_is_refused(
     assert "--val-data was" in refusal.stderr
 
 
+@pytest.mark.parametrize(("rules", "steps"), [({}, 7), ({"rules": {"reader": 2}}, 5)])
+def test_only_a_run_from_the_earlier_reader_keeps_a_length_that_its_data_no_longer_gives(tmp_path, rules, steps):
+    stopped = {"step": 1, "steps": 7, "recipe": {}, "code": ""} | rules
+    common.save_checkpoint(tmp_path / "step_000001", support.random_checkpoint(depth=1)._replace(run=stopped))
+    args = common.training_parser("", eval_every=0).parse_args(["--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match=str(steps)), common.Run(args, "sft", None, "") as run:
+        raise SystemExit(run.length(5))
+
+
 def test_rare_words_are_sampled_to_bound_memory_and_frequent_ones_are_exact(monkeypatch):
     rng = random.Random(0)
     texts = ["".join(rng.choices("天地玄黄宇宙洪荒", k=9)) + " the end" for _ in range(4000)]
