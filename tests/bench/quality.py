@@ -37,7 +37,7 @@ RECIPE = f"""--depth 4 --aspect-ratio 16 --head-dim 32 --max-seq-len {CONTEXT} -
 LAUNCHER = """
 import numpy, os, runpy, sys, types, torch
 from nanochat.gpt import GPT
-work, seed = os.environ["NANOCHAT_BASE_DIR"], int(sys.argv.pop(1))
+work, seed, deviation = os.environ["NANOCHAT_BASE_DIR"], int(sys.argv.pop(1)), float(sys.argv.pop(1))
 torch.save(torch.zeros(1), f"{work}/tokenizer/token_bytes.pt")  # read only to validate
 set_seed, forward, batches = torch.manual_seed, GPT.forward, []
 torch.manual_seed = lambda _: set_seed(seed)
@@ -45,6 +45,9 @@ sys.modules["wandb"] = types.ModuleType("wandb")
 
 def recording(model, inputs, targets):
     if not batches:
+        for name, weight in model.state_dict().items():
+            if deviation and "c_proj" in name:
+                weight.normal_(0, deviation)
         torch.save(dict(model.state_dict()), f"{work}/model_fresh_{seed}.pt")
     batches.append(torch.cat([inputs[:, :1], targets], 1).numpy())
     return forward(model, inputs, targets)
@@ -73,7 +76,7 @@ def train_pair(args, seed):
         flags = [*RECIPE, "--device-type", "cpu", "--core-metric-every", "-1", "--model-tag", str(seed)]
         env = os.environ | {"NANOCHAT_BASE_DIR": str(work), "TORCHDYNAMO_DISABLE": "1"}  # compiling changes only speed
         with (work / f"nanochat-{seed}.log").open("w") as log:
-            command = [args.python, "-c", LAUNCHER, str(seed), *flags]
+            command = [args.python, "-c", LAUNCHER, str(seed), str(args.projections), *flags]
             subprocess.run(command, cwd=args.nanochat, env=env, stdout=log, stderr=log, check=True)
     (model,) = (work / "base_checkpoints" / str(seed)).glob("model_*.pt")
     shutil.copy(model.with_name(f"meta_{STEPS:06d}.json"), work / f"meta_fresh_{seed}.json")
@@ -116,6 +119,8 @@ def main():
     for name in ("--nanochat", "--python", "--corpus", "--out"):
         parser.add_argument(name, type=lambda text: Path(text).absolute(), required=True)
     parser.add_argument("--seeds", type=common.at_least(2), default=4)
+    about = "the deviation of the output projections' first values, which the recipe sets to 0; give each its own --out"
+    parser.add_argument("--projections", type=common.at_least(0, float), default=0.0, help=about)
     args = parser.parse_args()
     prepare(args)
     pairs = []
@@ -124,6 +129,7 @@ def main():
         print(f"seed {seed}: nanochat {pairs[-1][0]:.4f}, jaxchat {pairs[-1][1]:.4f}", flush=True)
     gap, (low, high), *_ = verdicts.difference(*np.transpose(pairs))
     equal, unlike = equal_rows(args.out), list(unlike_weights(args.out, range(args.seeds)))
+    unlike = [name for name in unlike if not (args.projections and name.endswith("_proj"))]
     print(f"jaxchat less nanochat: {gap:+.4f} bits per byte, with a 95% interval of {low:+.4f} to {high:+.4f}")
     print(f"{equal} of {STEPS * ROWS} rows are equal; fresh weights that differ: {', '.join(unlike) or 'none'}")
     return 0 if max(-low, high) < BOUND and equal == STEPS * ROWS and not unlike else 1
