@@ -1988,7 +1988,7 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
         f"{len(conversations) - len(kept):,} dropped, which loses {lost / max(1, targets):.1%} of the target tokens"
     )
     if not kept:
-        raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
+        raise UserError(f"no {name} conversation reaches a reply within the context of {context} tokens")
     return kept
 
 

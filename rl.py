@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
     function = _load_function(args.reward) if args.reward else None
     if args.keep and args.download_only:
-        common.fetch_sources(args.keep)
+        sources = [*sources, *args.keep]
     parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
     data += f", keeping {common.fetch_sources(args.keep)}" if args.keep else ""
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
@@ -129,11 +129,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         train, longest = _fitting(train, parent, "training")
         chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
         val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
-        keep, keep_val = _keep_rows(args, parent) if args.keep else ([], [])
-        length = max([longest + args.max_new_tokens, *(len(row[0].tokens) for row in keep + keep_val)]) - 1
-        layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
+        layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
+        keep, keep_val = _keep_rows(args, tokenizer, min(layout.length, config.context)) if args.keep else ([], [])
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
-        if not function:
+        if function:
+            _note_changed_reward(run, args.reward)
+        else:
             _describe_answers(train)
 
         def evaluate(state: common.State) -> dict[str, float]:
@@ -172,12 +173,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- What to keep, and how to judge
 
 
-def _keep_rows(args: argparse.Namespace, parent: common.Checkpoint) -> list[list[common.Row]]:
-    """Conversations to replay, and held-out ones, one to a row, as the model meets them in chat."""
+def _keep_rows(args: argparse.Namespace, tokenizer: common.Tokenizer, length: int) -> list[list[common.Row]]:
+    """Conversations to replay, and held-out ones. They are cut to `length`, or one long one would pad every row."""
     fields = {role: names for role, names in (args.fields or {}).items() if names}  # these need their answers
-    parts = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, fields)
+    parts = common.load_mixture(args.keep, None, tokenizer, args.seed + 3, fields)
     return [
-        [[example] for example in common.render_all(part, parent.tokenizer, parent.config.context, name)]
+        [[example] for example in common.render_all(part, tokenizer, length, name)]
         for part, name in zip(parts, ("--keep", "held-out --keep"), strict=True)
     ]
 
@@ -201,10 +202,26 @@ class _Said(NamedTuple):
     ended: bool  # by itself, and not at --max-new-tokens
 
 
-def _load_function(name: str) -> Callable[[dict[str, Any], _Said], Any]:
+_Reward = Callable[[dict[str, Any], _Said], Any]
+
+
+def _locate(name: str) -> tuple[Path, str]:
     file, _, function = name.rpartition(":")
     if not (path := Path(file).expanduser()).is_file():
         raise UserError(f"--reward takes FILE:FUNCTION, such as rewards.py:short; there is no file {file or name!r}")
+    return path, function
+
+
+def _note_changed_reward(run: common.Run, name: str) -> None:
+    """An edit is allowed, since that is how a reward that failed is mended."""
+    path, _ = _locate(name)
+    now = common.fingerprint_files([path])
+    if run.rule("reward", now, formerly=now) != now:
+        log(f"note: {path} has changed since this run began; --overwrite starts again with the new reward")
+
+
+def _load_function(name: str) -> _Reward:
+    path, function = _locate(name)
     try:
         found = runpy.run_path(str(path)).get(function)
     except Exception as error:
@@ -219,7 +236,7 @@ def _describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({Path(last.filename).name}, line {last.lineno})"
 
 
-def _make_judge(function: Callable[[dict[str, Any], _Said], Any] | None, tokenizer: common.Tokenizer) -> _Judge:
+def _make_judge(function: _Reward | None, tokenizer: common.Tokenizer) -> _Judge:
     special = tokenizer.special
 
     def said(tokens: list[int]) -> _Said:

@@ -126,7 +126,7 @@ test_interop() {
     PATH=$PATH:$VENV/programs/bin "$PYTHON" -m pytest -o testpaths=tests/interop "$@"
 }
 
-# ---- Presets. Each sets the flags of the five stages, and the evaluations of the base and the chat models.
+# ---- Presets. Each sets the flags of the five stages, what RL keeps, and the evaluations of the base and chat models.
 
 preset_demo() {
     export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
@@ -144,6 +144,7 @@ preset_demo() {
     RL=(--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
         --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
         --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1)
+    KEEP=(--keep arithmetic:400 stories:200 spelling:400 counting:300 identity:300)
     BASE_EVAL=()
     CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48)
 }
@@ -152,6 +153,7 @@ preset_speedrun() {
     TOK=(--data climbmix:170)
     PRETRAIN=(--depth 24 --target-param-data-ratio 8 --packing crop)
     MID=() SFT=() RL=()
+    KEEP=(--keep smoltalk:10000 arc-easy arc-challenge identity:500 spelling:300 counting:300 arithmetic:300)
     BASE_EVAL=(--tasks core bpb)
     CHAT_EVAL=(--tasks chat)
 }
@@ -171,6 +173,7 @@ preset_laptop() {
         spelling:8000 counting:3000 identity:1500 --eval-tokens 65536)
     SFT=(--data smoltalk:1000 arc-easy:300 gsm8k:300 arithmetic:300 spelling:100 identity:100 --eval-tokens 65536)
     RL=(--data long-stories stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100)
+    KEEP=(--keep smoltalk:1000 arc-easy:300 arithmetic:300 spelling:100 identity:100)
     BASE_EVAL=(--tasks core bpb --max-per-task 50 --eval-tokens 65536)
     CHAT_EVAL=(--tasks chat arithmetic long-stories --max-per-task 50 --max-new-tokens 256)
 }
@@ -184,6 +187,7 @@ preset_own() {
     TOK=(--data "$text" --vocab-size 8192)
     MID=(--data "$chats:x3")
     SFT=(--data "$chats" --init-lr-frac 0.2)
+    KEEP=(--keep "$chats")
     BASE_EVAL=(--tasks bpb)
     CHAT_EVAL=()
 }
@@ -228,6 +232,20 @@ evaluate() {
     script core_eval --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
 }
 
+# A preset's --keep could undo what other data taught, and a run that began without it must end without it.
+review_keep() {
+    local saved why=
+    [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" != *--data* ]] || why="the chat stages have other data than the preset's"
+    [[ "${SFT_FLAGS:-} ${RL_FLAGS:-}" != *--fields* ]] || why="--fields may not suit the preset's sources"
+    if [ "${FRESH:-0}" = 0 ] && [[ ${RL_FLAGS:-} != *--overwrite* ]]; then
+        for saved in "$RUN"/rl/step_*/checkpoint.msgpack; do
+            [ ! -e "$saved" ] || grep -qa ', keeping ' "$saved" || why="$RUN/rl began without it"
+        done
+    fi
+    [ -z "$why" ] || KEEP=()
+    [[ -z $why || ${RL_FLAGS:-} == *"--keep "* ]] || echo "note: RL gets no --keep unless RL_FLAGS has one, since $why" >&2
+}
+
 # ${A[@]+"${A[@]}"} is how bash 3.2 passes an array that may be empty.
 # shellcheck disable=SC2086
 prepare() {
@@ -235,7 +253,7 @@ prepare() {
         title "Fetching every stage's data"
         script midtrain --download-only ${MID[@]+"${MID[@]}"} ${MID_FLAGS:-}
         script sft --download-only ${SFT[@]+"${SFT[@]}"} ${SFT_FLAGS:-}
-        script rl --download-only ${RL[@]+"${RL[@]}"} ${RL_FLAGS:-}
+        script rl --download-only ${RL[@]+"${RL[@]}"} ${KEEP[@]+"${KEEP[@]}"} ${RL_FLAGS:-}
         script core_eval --download-only --tasks core chat ${EVAL_FLAGS:-}
     elif [ "$PRESET" = own ]; then
         script midtrain --download-only "${MID[@]}" ${MID_FLAGS:-}
@@ -274,7 +292,7 @@ train() {
     evaluate sft ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
         last=rl
-        stage rl "${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl" ${RL[@]+"${RL[@]}"}
+        stage rl "${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl" ${RL[@]+"${RL[@]}"} ${KEEP[@]+"${KEEP[@]}"}
         evaluate rl ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
     fi
     [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-${TPU_WORKER_ID:-0}}}" = 0 ] || return 0
@@ -316,6 +334,7 @@ fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
 "preset_$PRESET" "$@"
 [ "${PORTABLE:-0}" = 0 ] || TOK_FLAGS="--portable ${TOK_FLAGS:-}" PRETRAIN_FLAGS="--portable ${PRETRAIN_FLAGS:-}"
+review_keep
 setup
 [ -n "$ONLY_PREPARE" ] || check_devices
 prepare

@@ -127,3 +127,13 @@ def test_rl_replays_what_it_keeps_warns_of_no_signal_and_survives_a_failing_rewa
     error = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b", status=1).stderr
     assert re.search(r"a.jsonl, line \d: --reward raised ZeroDivisionError.*rewards.py, line", error)
     assert common.load_checkpoint(tmp_path / "b").run["step"] == 3
+
+    rewards.write_text("def failing(row, reply):\n    return 0\n")
+    notices = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b").stderr
+    assert "rewards.py has changed since" in notices and "resuming from step 3" in notices
+
+
+def test_a_fault_in_what_is_kept_shows_before_any_training(tmp_path):
+    (keep := tmp_path / "keep.jsonl").write_text('{"question": "1?", "answer": "yes"}\n{"question": \n')
+    with pytest.raises(common.UserError, match=r"keep\.jsonl, line 2"):
+        rl.main(["--download-only", "--data", "arithmetic", "--keep", str(keep)])

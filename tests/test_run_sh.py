@@ -7,6 +7,7 @@ import sys
 import zipfile
 
 import hub
+import msgpack
 import pytest
 import support
 
@@ -51,6 +52,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, online, tmp_path)
     assert "To carry on" in done.stdout
     assert ("cached against full logits" in done.stdout) == (preset != "laptop")
     report = (tmp_path / "my run" / "report.md").read_text()
+    assert ("keep_bpb" in done.stderr) == (preset != "gpu")
     assert "hellaswag" in report and "gsm8k" in report and "Before and after rl" in report
 
 
@@ -78,6 +80,30 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
         stages.add(stage.__name__)
     assert os.listdir(tmp_path / "my run" / "rl") == ["notes"]
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
+
+
+@pytest.mark.parametrize(
+    ("saved", "env", "keeps"),
+    [
+        (None, {}, True),
+        ("1f2e, keeping 3d4c", {}, True),
+        ("1f2e", {}, False),
+        ("1f2e", {"FRESH": 1}, True),
+        ("1f2e", {"RL_FLAGS": "--overwrite"}, True),
+        (None, {"SFT_FLAGS": "--data mine.jsonl"}, False),
+        (None, {"RL_FLAGS": "--fields question=q"}, False),
+    ],
+)
+def test_rl_keeps_the_presets_data_unless_it_began_without_or_the_data_are_others(saved, env, keeps, tmp_path):
+    (tmp_path / "python").write_text(RECORDER)
+    (tmp_path / "python").chmod(0o755)
+    if saved:
+        (folder := tmp_path / "my run" / "rl" / "step_000009").mkdir(parents=True)
+        (folder / "checkpoint.msgpack").write_bytes(msgpack.packb({"format": 0, "the data": saved}))
+    done = run(support.ROOT / "run.sh", "laptop", cwd=tmp_path, JAXCHAT_PYTHON=tmp_path / "python", **env)
+    commands = [command for command in (tmp_path / "commands").read_text().split("\n\n") if "/rl.py" in command]
+    assert ["--keep" in command for command in commands] == [keeps, keeps]
+    assert ("gets no --keep" in done.stderr) != keeps
 
 
 def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
