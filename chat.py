@@ -310,7 +310,7 @@ def _read_sampling(args: argparse.Namespace, body: Any, shortest: int) -> Sampli
     return Sampling(
         min(limit, max(args.max_tokens, _MAX_REPLY)),
         _field(body, "temperature", float | int, args.temperature, (0, 2)),
-        _field(body, "top_k", int, args.top_k, (0, 2**31)),
+        max(0, _field(body, "top_k", int, args.top_k, (-1, 2**31))),  # vLLM's clients send -1 for all
         _field(body, "top_p", float | int, args.top_p, (0, 1)),
         _field(body, "seed", int, _seed(args), (-(2**63), 2**64)) % 2**64,
     )
@@ -332,7 +332,7 @@ def _read_request(model: Model, args: argparse.Namespace, body: Any, is_chat: bo
         if name not in known and value not in (None, *_NEUTRAL.get(name, [])):
             raise UserError(f"'{name}' is not supported with this value; leave it out")
     stop = _field(body, "stop", str | list, [])
-    stops = [stop] if isinstance(stop, str) else stop
+    stops = [stop] if stop and isinstance(stop, str) else list(stop)
     if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
         raise UserError("'stop' takes up to 16 strings, none of them empty")
     samples = _field(body, "n", int, 1, (1, _MAX_CHOICES))

@@ -159,6 +159,7 @@ def test_a_streamed_reply(client):
     [
         ("A", {}, "abc", "stop", 4),
         ("A", {"max_tokens": 4}, "abc", "stop", 4),
+        ("A", {"stop": "", "extra_body": {"top_k": -1}}, "abc", "stop", 4),
         ("X", {"max_tokens": 5}, "YZXYZ", "length", 5),
         ("X", {"max_tokens": 5, "extra_body": {"max_completion_tokens": 2}}, "YZ", "length", 2),
         ("X", {}, ("YZX" * 100)[:256], "length", 256),
