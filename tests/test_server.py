@@ -169,7 +169,7 @@ def test_a_streamed_reply(client):
         ("X", {"stop": ["ZXQ"], "max_tokens": 6}, "YZXYZX", "length", 6),
         ("o", {"stop": "😀"}, "k", "stop", 5),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_completions_with_limits_and_stops(client, prompt, options, text, finish, tokens):
     reply = client.completions.create(model="jaxchat", prompt=prompt, **options)
