@@ -138,13 +138,13 @@ preset_demo() {
     # Few long stories, so that RL has something left to teach.
     MID=(--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
         --eval-every 100 --eval-tokens 8192 --save-minutes 1)
-    SFT=(--data arithmetic:600 stories:200 long-stories:60 spelling:300 counting:100 identity:100 --init-lr-frac 0.2
-        --eval-every 15 --eval-tokens 8192)
-    # On long stories alone, it would learn to take two steps whatever the question.
+    SFT=(--data arithmetic:600 stories:200 "long-stories:$((EDITION == 1 ? 60 : 15))" spelling:300 counting:100 identity:100
+        --init-lr-frac 0.2 --eval-every 15 --eval-tokens 8192)
     RL=(--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
         --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
         --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1)
-    KEEP=(--keep arithmetic:400 stories:200 spelling:400 counting:300 identity:300)
+    # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
+    KEEP=(--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200)
     BASE_EVAL=()
     CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48)
 }
@@ -232,16 +232,19 @@ evaluate() {
     script core_eval --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
 }
 
-# A preset's --keep could undo what other data taught, and a run that began without it must end without it.
+# A run ends with the edition of the presets that its SFT began with. The first edition left no file to say so.
+find_edition() {
+    local saved=("$RUN"/sft/step_*)
+    EDITION=2
+    [ "${FRESH:-0}" != 0 ] || [ ! -e "${saved[0]}" ] || [ -e "$RUN/sft/.edition-2" ] || EDITION=1
+}
+
+# A preset's --keep could undo what other data taught.
 review_keep() {
-    local saved why=
+    local why=
     [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" != *--data* ]] || why="the chat stages have other data than the preset's"
     [[ "${SFT_FLAGS:-} ${RL_FLAGS:-}" != *--fields* ]] || why="--fields may not suit the preset's sources"
-    if [ "${FRESH:-0}" = 0 ] && [[ ${RL_FLAGS:-} != *--overwrite* ]]; then
-        for saved in "$RUN"/rl/step_*/checkpoint.msgpack; do
-            [ ! -e "$saved" ] || grep -qa ', keeping ' "$saved" || why="$RUN/rl began without it"
-        done
-    fi
+    [ "$EDITION" != 1 ] || why="$RUN began before the presets had one"
     [ -z "$why" ] || KEEP=()
     [[ -z $why || ${RL_FLAGS:-} == *"--keep "* ]] || echo "note: RL gets no --keep unless RL_FLAGS has one, since $why" >&2
 }
@@ -288,6 +291,7 @@ train() {
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
     stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
+    mkdir -p "$RUN/sft" && touch "$RUN/sft/.edition-$EDITION"
     stage sft "${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft" ${SFT[@]+"${SFT[@]}"}
     evaluate sft ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
@@ -332,6 +336,7 @@ if [ "${FRESH:-0}" != 0 ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
     fail "with several hosts, run 'FRESH=1 ./run.sh prepare $PRESET' on one of them, and then all without FRESH"
 fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
+find_edition
 "preset_$PRESET" "$@"
 [ "${PORTABLE:-0}" = 0 ] || TOK_FLAGS="--portable ${TOK_FLAGS:-}" PRETRAIN_FLAGS="--portable ${PRETRAIN_FLAGS:-}"
 review_keep

@@ -7,7 +7,6 @@ import sys
 import zipfile
 
 import hub
-import msgpack
 import pytest
 import support
 
@@ -82,28 +81,31 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
 
 
-@pytest.mark.parametrize(
-    ("saved", "env", "keeps"),
-    [
-        (None, {}, True),
-        ("1f2e, keeping 3d4c", {}, True),
-        ("1f2e", {}, False),
-        ("1f2e", {"FRESH": 1}, True),
-        ("1f2e", {"RL_FLAGS": "--overwrite"}, True),
-        (None, {"SFT_FLAGS": "--data mine.jsonl"}, False),
-        (None, {"RL_FLAGS": "--fields question=q"}, False),
-    ],
-)
-def test_rl_keeps_the_presets_data_unless_it_began_without_or_the_data_are_others(saved, env, keeps, tmp_path):
-    (tmp_path / "python").write_text(RECORDER)
-    (tmp_path / "python").chmod(0o755)
-    if saved:
-        (folder := tmp_path / "my run" / "rl" / "step_000009").mkdir(parents=True)
-        (folder / "checkpoint.msgpack").write_bytes(msgpack.packb({"format": 0, "the data": saved}))
-    done = run(support.ROOT / "run.sh", "laptop", cwd=tmp_path, JAXCHAT_PYTHON=tmp_path / "python", **env)
-    commands = [command for command in (tmp_path / "commands").read_text().split("\n\n") if "/rl.py" in command]
-    assert ["--keep" in command for command in commands] == [keeps, keeps]
-    assert ("gets no --keep" in done.stderr) != keeps
+def recorded(preset, folder, **env):
+    """The commands that run.sh gives each script, and its notices."""
+    (folder / "python").write_text(RECORDER)
+    (folder / "python").chmod(0o755)
+    (folder / "commands").write_text("")
+    done = run(support.ROOT / "run.sh", preset, cwd=folder, JAXCHAT_PYTHON=folder / "python", **env)
+    return [command.split("\n") for command in (folder / "commands").read_text().split("\n\n")], done.stderr
+
+
+@pytest.mark.parametrize("env", [{}, {"SFT_FLAGS": "--data mine.jsonl"}, {"RL_FLAGS": "--fields question=q"}])
+def test_rl_keeps_the_presets_data_unless_the_data_are_others(env, tmp_path):
+    commands, notices = recorded("laptop", tmp_path, **env)
+    assert ["--keep" in command for command in commands if command[0].endswith("/rl.py")] == [not env] * 2
+    assert ("gets no --keep" in notices) == bool(env)
+
+
+def test_a_run_ends_with_the_presets_that_it_began_with(tmp_path):
+    def edition(**env):
+        words = set().union(*recorded("demo", tmp_path, **env)[0])
+        (tmp_path / "my run" / "sft" / "step_000009").mkdir(exist_ok=True)
+        return words & {"--keep", "long-stories:15", "long-stories:60"}
+
+    (tmp_path / "my run" / "sft" / "step_000009").mkdir(parents=True)
+    assert edition() == edition() == {"long-stories:60"}
+    assert edition(FRESH=1) == edition() == {"--keep", "long-stories:15"}
 
 
 def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):

@@ -1,0 +1,68 @@
+"""Show that RL forgets without --keep, and that the demo's RL does not.
+
+    python tests/bench/rl_keeps.py OUT
+
+It trains the demo up to SFT in three seeds, and runs each setting below on each model. That takes about two hours on
+two cores, and resumes. It exits with status 1 unless every run does what its setting says.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+RUN_SH = Path(__file__).resolve().parents[2] / "run.sh"
+NARROW = "--data long-stories:4000"
+
+
+class Setting(NamedTuple):
+    flags: str  # added to the demo's RL
+    seeds: int  # of RL, for each SFT model
+    may_fall: float | None  # None if the report card must mark a fall
+    must_rise: float = 0.0  # on long stories
+
+
+SETTINGS = {
+    "demo": Setting("", 2, 0.03, 0.3),
+    "narrow": Setting(f"{NARROW} --keep-rows 0", 1, None),
+    "narrow-kept": Setting(NARROW, 1, 0.05),
+}
+
+
+def run_demo(out, name, model, seed):
+    """Each task's change from SFT to RL, and whether the report card marks a fall."""
+    folder = out / f"{name}-{model}-{seed}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for stage in ("tokens", "base", "mid", "sft"):
+        (shared := out / f"model-{model}" / stage).mkdir(parents=True, exist_ok=True)
+        if not (folder / stage).exists():
+            (folder / stage).symlink_to(shared)
+    env = os.environ | dict.fromkeys(["PRETRAIN_FLAGS", "MID_FLAGS", "SFT_FLAGS"], f"--seed {model}")
+    env |= {"RL_FLAGS": f"--seed {seed} {SETTINGS[name].flags}", "RUN_DIR": str(folder)}
+    with (folder / "log").open("a") as log:
+        subprocess.run([RUN_SH], env=env, stdout=log, stderr=log, check=True)
+    before, after = (json.loads((folder / stage / "eval.json").read_text())["tasks"] for stage in ("sft", "rl"))
+    changes = {task: round(after[task] - before[task], 6) for task in before}
+    return changes, "**fell**" in (folder / "report.md").read_text()
+
+
+def main(out):
+    misses = 0
+    for name, setting in SETTINGS.items():
+        for model in range(3):
+            for seed in range(setting.seeds):
+                changes, marked = run_demo(out, name, model, seed)
+                good = marked if setting.may_fall is None else not marked and min(changes.values()) >= -setting.may_fall
+                good &= changes["long-stories"] >= setting.must_rise
+                misses += not good
+                shown = ", ".join(f"{task} {change:+.3f}" for task, change in changes.items())
+                print(
+                    f"{name}, SFT {model}, RL {seed}: {shown}{'; marked' * marked}{'; MISS' * (not good)}", flush=True
+                )
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).absolute()) if len(sys.argv) == 2 else __doc__)
