@@ -1988,7 +1988,7 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
         f"{len(conversations) - len(kept):,} dropped, which loses {lost / max(1, targets):.1%} of the target tokens"
     )
     if not kept:
-        raise UserError(f"no {name} conversation reaches a reply within the context of {context} tokens")
+        raise UserError(f"no {name} conversation reaches a reply within the model's context of {context} tokens")
     return kept
 
 
@@ -2699,9 +2699,16 @@ class Run:
     """
 
     def __init__(
-        self, args: argparse.Namespace, stage: str, parent: Checkpoint | None, data: str, config: Config | None = None
+        self,
+        args: argparse.Namespace,
+        stage: str,
+        parent: Checkpoint | None,
+        data: str,
+        config: Config | None = None,
+        *,
+        code: Path | None = None,
     ) -> None:
-        """`config` is for a stage that sets one, and does not just take its parent's."""
+        """`config` is for a stage that does not take its parent's. `code` is a user's file, whose edits get a note."""
         self._args, self._stage, self._parent, self._folder = args, stage, parent, Path(args.out)
         self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint}
         ignored = _NOT_RECIPE | {field.name for field in fields(Config) if config and field.default is not MISSING}
@@ -2712,6 +2719,7 @@ class Run:
         self._signals: list[int] = []
         self._resumed: Checkpoint | None = None
         self._rules: dict[str, Any] = {}
+        self._code = code
 
     def __enter__(self) -> Run:
         folder = self._folder
@@ -2724,9 +2732,11 @@ class Run:
                 before = resumed.run["recipe"] | _architecture(resumed.config)
                 check_same_recipe(folder, before, self._recipe | self._architecture)
                 note_changed_code(folder, resumed.run["code"])
-                if resumed.run["step"] == resumed.run["steps"] and (folder / "summary.json").exists():
-                    log(f"{self._stage}: {folder} is finished; nothing to do")
-                    raise _Done(0)
+            if self._code and (now := fingerprint_files([self._code])) != self.rule("code", now, formerly=now):
+                log(f"note: {self._code} has changed since this run began; --overwrite starts again")
+            if self._resumed and resumed.run["step"] == resumed.run["steps"] and (folder / "summary.json").exists():
+                log(f"{self._stage}: {folder} is finished; nothing to do")
+                raise _Done(0)
             self._cleanup = cleanup.pop_all()
         return self
 

@@ -116,25 +116,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
     replies, judge = args.examples_per_step * args.num_samples, _make_judge(function, tokenizer)
-    replayed = common.round_up(replies // 4, devices.count * (args.device_batch_size or 1)) if args.keep else 0
-    replayed = replayed if args.keep_rows is None else args.keep_rows
+    replayed = math.ceil(replies / 4) if args.keep and args.keep_rows is None else args.keep_rows or 0
 
     def layout_for(length: int) -> common.Layout:
-        flags = "--examples-per-step x --num-samples" + " + --keep-rows" * bool(replayed)
-        return common.make_layout(devices, replies + replayed, length, args.device_batch_size, flags, config)
+        rows = replies + common.round_up(replayed, devices.count * (args.device_batch_size or 1))  # some may be empty
+        flags = "--examples-per-step x --num-samples" + ", with --keep's rows," * bool(replayed)
+        return common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
-    with common.Run(args, "rl", parent, data) as run:
+    with common.Run(args, "rl", parent, data, code=_locate(args.reward)[0] if function else None) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
         train, longest = _fitting(train, parent, "training")
         chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
         val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
-        layout = layout_for(common.round_up(longest + args.max_new_tokens - 1, 32 if devices.on_cpu else 128))
-        keep, keep_val = _keep_rows(args, tokenizer, min(layout.length, config.context)) if args.keep else ([], [])
+        kept, reach = _load_kept(args, parent) if args.keep else ([[], []], 0)
+        length = max(longest, reach) + args.max_new_tokens - 1
+        layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
+        keep, keep_val = (_cut(part, layout.length) for part in kept)
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
-        if function:
-            _note_changed_reward(run, args.reward)
-        else:
+        if not function:
             _describe_answers(train)
 
         def evaluate(state: common.State) -> dict[str, float]:
@@ -173,14 +173,24 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- What to keep, and how to judge
 
 
-def _keep_rows(args: argparse.Namespace, tokenizer: common.Tokenizer, length: int) -> list[list[common.Row]]:
-    """Conversations to replay, and held-out ones. They are cut to `length`, or one long one would pad every row."""
+def _load_kept(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[list[common.Example]], int]:
+    """Conversations to replay and held-out ones, and a length within which nine tenths of their first prompts end."""
     fields = {role: names for role, names in (args.fields or {}).items() if names}  # these need their answers
-    parts = common.load_mixture(args.keep, None, tokenizer, args.seed + 3, fields)
-    return [
-        [[example] for example in common.render_all(part, tokenizer, length, name)]
-        for part, name in zip(parts, ("--keep", "held-out --keep"), strict=True)
+    loaded = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, fields)
+    parts = [
+        common.render_all(part, parent.tokenizer, parent.config.context, name)
+        for part, name in zip(loaded, ("--keep", "held-out --keep"), strict=True)
     ]
+    prompts = [[np.argmax(example.trained) for example in part] for part in parts]
+    return parts, max(int(np.quantile(lengths, 0.9, method="higher")) for lengths in prompts)
+
+
+def _cut(examples: list[common.Example], length: int) -> list[common.Row]:
+    """One to a row, as the model meets them in chat. Uncut, one long conversation would pad every row of a step."""
+    cut = [common.Example(tokens[: length + 1], np.asarray(trained)[: length + 1]) for tokens, trained, _ in examples]
+    if longer := sum(len(example.tokens) > length + 1 for example in examples):
+        log(f"--keep: {longer:,} of {len(examples):,} are cut to {length} tokens; --max-new-tokens lengthens the rows")
+    return [[example] for example in cut if np.any(example.trained)]
 
 
 def _describe_answers(problems: list[Conversation]) -> None:
@@ -210,14 +220,6 @@ def _locate(name: str) -> tuple[Path, str]:
     if not (path := Path(file).expanduser()).is_file():
         raise UserError(f"--reward takes FILE:FUNCTION, such as rewards.py:short; there is no file {file or name!r}")
     return path, function
-
-
-def _note_changed_reward(run: common.Run, name: str) -> None:
-    """An edit is allowed, since that is how a reward that failed is mended."""
-    path, _ = _locate(name)
-    now = common.fingerprint_files([path])
-    if run.rule("reward", now, formerly=now) != now:
-        log(f"note: {path} has changed since this run began; --overwrite starts again with the new reward")
 
 
 def _load_function(name: str) -> _Reward:

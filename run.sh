@@ -236,17 +236,19 @@ evaluate() {
 find_edition() {
     local saved=("$RUN"/sft/step_*)
     EDITION=2
-    [ "${FRESH:-0}" != 0 ] || [ ! -e "${saved[0]}" ] || [ -e "$RUN/sft/.edition-2" ] || EDITION=1
+    [ "${FRESH:-0}" != 0 ] || [ ! -e "${saved[0]}" ] || [ -e "$RUN/sft/edition-2" ] || EDITION=1
 }
 
 # A preset's --keep could undo what other data taught.
 review_keep() {
     local why=
     [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" != *--data* ]] || why="the chat stages have other data than the preset's"
-    [[ "${SFT_FLAGS:-} ${RL_FLAGS:-}" != *--fields* ]] || why="--fields may not suit the preset's sources"
+    [[ "${SFT_FLAGS:-} ${RL_FLAGS:-}" != *--field* ]] || why="--fields may not suit the preset's sources"
     [ "$EDITION" != 1 ] || why="$RUN began before the presets had one"
     [ -z "$why" ] || KEEP=()
-    [[ -z $why || ${RL_FLAGS:-} == *"--keep "* ]] || echo "note: RL gets no --keep unless RL_FLAGS has one, since $why" >&2
+    if [[ -n $why && ${RL_FLAGS:-} != *--keep[\ =]* && ($PRESET != own || -n ${RL_FLAGS:-}) ]]; then
+        echo "note: RL gets no --keep unless RL_FLAGS has one, since $why" >&2
+    fi
 }
 
 # ${A[@]+"${A[@]}"} is how bash 3.2 passes an array that may be empty.
@@ -291,7 +293,7 @@ train() {
     stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
     evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
     stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
-    mkdir -p "$RUN/sft" && touch "$RUN/sft/.edition-$EDITION"
+    [ "$EDITION" = 1 ] || { mkdir -p "$RUN/sft" && touch "$RUN/sft/edition-2"; }
     stage sft "${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft" ${SFT[@]+"${SFT[@]}"}
     evaluate sft ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward

@@ -131,6 +131,28 @@ def test_rl_replays_what_it_keeps_warns_of_no_signal_and_survives_a_failing_rewa
     rewards.write_text("def failing(row, reply):\n    return 0\n")
     notices = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b").stderr
     assert "rewards.py has changed since" in notices and "resuming from step 3" in notices
+    notices = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b").stderr
+    assert "rewards.py has changed since" in notices and "nothing to do" in notices
+
+
+def test_replay_fits_long_prompts_and_does_not_depend_on_the_microbatch(tiny_base, tmp_path):
+    rows = [{"question": f"{n:0>36}", "answer": "yes " * 40} for n in range(30)]
+    keep = support.write_jsonl(tmp_path / "keep.jsonl", rows)
+    prompts = support.write_jsonl(tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": "7"} for n in range(9)])
+    flags = ["--from", tiny_base, "--data", prompts, "--keep", keep, "--num-iterations", 2, "--max-new-tokens", 1]
+    flags += "--examples-per-step 2 --num-samples 4 --eval-samples 2".split()
+    losses = []
+    for at_once, shape in ((2, "10 x 64"), (8, "16 x 64")):
+        out = tmp_path / str(at_once)
+        assert shape in support.run("rl", *flags, "--device-batch-size", at_once, "--out", out).stderr
+        losses.append([line["loss"] for line in support.read_metrics(out)])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and min(losses[0]) > 0
+
+
+def test_a_long_conversation_is_cut_and_one_with_no_reply_left_is_dropped():
+    examples = [common.Example(np.arange(9), np.arange(9) >= start) for start in (4, 5)]
+    (((tokens, trained, _),),) = rl._cut(examples, 4)
+    assert (tokens.tolist(), trained.tolist()) == ([0, 1, 2, 3, 4], [False] * 4 + [True])
 
 
 def test_a_fault_in_what_is_kept_shows_before_any_training(tmp_path):

@@ -81,12 +81,12 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
 
 
-def recorded(preset, folder, **env):
+def recorded(preset, folder, *arguments, **env):
     """The commands that run.sh gives each script, and its notices."""
     (folder / "python").write_text(RECORDER)
     (folder / "python").chmod(0o755)
     (folder / "commands").write_text("")
-    done = run(support.ROOT / "run.sh", preset, cwd=folder, JAXCHAT_PYTHON=folder / "python", **env)
+    done = run(support.ROOT / "run.sh", preset, *arguments, cwd=folder, JAXCHAT_PYTHON=folder / "python", **env)
     return [command.split("\n") for command in (folder / "commands").read_text().split("\n\n")], done.stderr
 
 
@@ -95,6 +95,12 @@ def test_rl_keeps_the_presets_data_unless_the_data_are_others(env, tmp_path):
     commands, notices = recorded("laptop", tmp_path, **env)
     assert ["--keep" in command for command in commands if command[0].endswith("/rl.py")] == [not env] * 2
     assert ("gets no --keep" in notices) == bool(env)
+
+
+def test_rl_on_a_users_own_model_keeps_their_chats(tmp_path):
+    commands, _ = recorded("own", tmp_path, "text", "my chats", RL_FLAGS="--data q.jsonl")
+    training = next(command for command in commands if command[0].endswith("/rl.py") and "--out" in command)
+    assert training[-4:] == ["--keep", "./my chats", "--data", "q.jsonl"]
 
 
 def test_a_run_ends_with_the_presets_that_it_began_with(tmp_path):

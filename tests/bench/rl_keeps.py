@@ -20,14 +20,15 @@ NARROW = "--data long-stories:4000"
 class Setting(NamedTuple):
     flags: str  # added to the demo's RL
     seeds: int  # of RL, for each SFT model
-    may_fall: float | None  # None if the report card must mark a fall
-    must_rise: float = 0.0  # on long stories
+    may_fall: float  # on any task
+    must_rise: float  # on long stories
+    marked: bool | None  # whether the report card must mark a fall; None for either
 
 
 SETTINGS = {
-    "demo": Setting("", 2, 0.03, 0.3),
-    "narrow": Setting(f"{NARROW} --keep-rows 0", 1, None),
-    "narrow-kept": Setting(NARROW, 1, 0.05),
+    "demo": Setting("", 2, 0.03, 0.3, None),
+    "narrow": Setting(f"{NARROW} --keep-rows 0", 1, 1.0, 0.0, True),
+    "narrow-kept": Setting(NARROW, 1, 0.05, 0.0, False),
 }
 
 
@@ -54,8 +55,8 @@ def main(out):
         for model in range(3):
             for seed in range(setting.seeds):
                 changes, marked = run_demo(out, name, model, seed)
-                good = marked if setting.may_fall is None else not marked and min(changes.values()) >= -setting.may_fall
-                good &= changes["long-stories"] >= setting.must_rise
+                good = min(changes.values()) >= -setting.may_fall and changes["long-stories"] >= setting.must_rise
+                good &= setting.marked in (None, marked)
                 misses += not good
                 shown = ", ".join(f"{task} {change:+.3f}" for task, change in changes.items())
                 print(

@@ -2,13 +2,16 @@
 
     python tests/bench/rl_learns.py runs/demo/sft
 
-It exits with status 1 unless held-out pass@1 rises by 10 points in each of three seeds, and in none of them when each
-question's rewards are shuffled among its replies.
+There are two lessons: right answers to long stories, and the manual's reward for using the calculator. It exits with
+status 1 unless held-out pass@1 rises by 10 points in each of three seeds, and in none of them when each question's
+rewards are shuffled among its replies.
 """
 
 import contextlib
 import io
+import itertools
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -20,30 +23,41 @@ import support
 
 import rl
 
-RECIPE = """--data long-stories --num-iterations 24 --examples-per-step 8 --num-samples 8 --max-new-tokens 32
+RECIPE = """--num-iterations 24 --examples-per-step 8 --num-samples 8 --max-new-tokens 32
 --init-lr-frac 1 --eval-examples 128 --eval-samples 4""".split()
 
 
-def before_and_after(parent, seed, shuffled):
+def calculator_flags(folder):
+    """The manual's reward, on prompts that have no answer and do not ask for a sum."""
+    blocks = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs" / "code.md").read_text(), re.DOTALL)
+    (folder / "rewards.py").write_text(next(block for block in blocks if "def uses_calculator" in block))
+    openings = ("Tell me about", "Say something about", "Do you like", "Who is", "Describe", "Say hello to")
+    rows = [{"prompt": f"{opening} {number}"} for opening in openings for number in range(500)]
+    prompts = support.write_jsonl(folder / "prompts.jsonl", rows)
+    return ["--data", str(prompts), "--reward", f"{folder}/rewards.py:uses_calculator"]
+
+
+def before_and_after(parent, lesson, seed, shuffled):
     rng, rollout_rows = random.Random(seed), rl._rollout_rows
 
     def rows(prompt, replies, rewards):
         return rollout_rows(prompt, replies, rng.sample(rewards, len(rewards)) if shuffled else rewards)
 
     with tempfile.TemporaryDirectory() as out, mock.patch.object(rl, "_rollout_rows", rows):
+        flags = calculator_flags(Path(out)) if lesson == "calculator" else ["--data", lesson]
         with contextlib.redirect_stderr(io.StringIO()):
-            rl.main(["--from", parent, "--out", out, "--seed", str(seed), *RECIPE])
+            rl.main(["--from", parent, "--out", out, "--seed", str(seed), *RECIPE, *flags])
         lines = support.read_metrics(Path(out))
     return lines[0]["initial_pass@1"], lines[-1]["pass@1"]
 
 
 def main(parent):
     as_expected = True
-    for shuffled in (False, True):
-        for seed in range(3):
-            before, after = before_and_after(parent, seed, shuffled)
-            print(f"{'shuffled' if shuffled else 'true'} rewards, seed {seed}: {before:.3f} -> {after:.3f}", flush=True)
-            as_expected &= (after - before >= 0.1) != shuffled
+    for lesson, shuffled, seed in itertools.product(("calculator", "long-stories"), (False, True), range(3)):
+        before, after = before_and_after(parent, lesson, seed, shuffled)
+        rewards = "shuffled" if shuffled else "true"
+        print(f"{lesson}, {rewards} rewards, seed {seed}: {before:.3f} -> {after:.3f}", flush=True)
+        as_expected &= (after - before >= 0.1) != shuffled
     return 0 if as_expected else 1
 
 
