@@ -2,7 +2,7 @@
 
     python tests/bench/rl_keeps.py OUT
 
-It trains the demo up to SFT in three seeds, and runs each setting below on each model. That takes about two hours on
+It trains the demo up to SFT in three seeds, and runs each setting below on each model. That takes over an hour on
 two cores, and resumes. It exits with status 1 unless every run does what its setting says.
 """
 
