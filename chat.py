@@ -331,8 +331,8 @@ def _read_request(model: Model, args: argparse.Namespace, body: Any, is_chat: bo
     for name, value in body.items():
         if name not in known and value not in (None, *_NEUTRAL.get(name, [])):
             raise UserError(f"'{name}' is not supported with this value; leave it out")
-    stop = _field(body, "stop", str | list, [])
-    stops = [stop] if stop and isinstance(stop, str) else list(stop)
+    stop = _field(body, "stop", str | list, []) or []  # some clients send "" for none
+    stops = [stop] if isinstance(stop, str) else stop
     if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
         raise UserError("'stop' takes up to 16 strings, none of them empty")
     samples = _field(body, "n", int, 1, (1, _MAX_CHOICES))

@@ -106,7 +106,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
-    function = _load_function(args.reward) if args.reward else None
+    reward_file, function = _load_reward(args.reward) if args.reward else (None, None)
     if args.keep and args.download_only:
         sources = [*sources, *args.keep]
     parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
-    with common.Run(args, "rl", parent, data, code=_locate(args.reward)[0] if function else None) as run:
+    with common.Run(args, "rl", parent, data, code=reward_file) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
         train, longest = _fitting(train, parent, "training")
         chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
@@ -215,22 +215,17 @@ class _Said(NamedTuple):
 _Reward = Callable[[dict[str, Any], _Said], Any]
 
 
-def _locate(name: str) -> tuple[Path, str]:
+def _load_reward(name: str) -> tuple[Path, _Reward]:
     file, _, function = name.rpartition(":")
     if not (path := Path(file).expanduser()).is_file():
         raise UserError(f"--reward takes FILE:FUNCTION, such as rewards.py:short; there is no file {file or name!r}")
-    return path, function
-
-
-def _load_function(name: str) -> _Reward:
-    path, function = _locate(name)
     try:
         found = runpy.run_path(str(path)).get(function)
     except Exception as error:
         raise UserError(f"--reward: {path} raised {_describe_error(error)}") from None
     if not callable(found):
         raise UserError(f"--reward: {path} has no function called {function!r}")
-    return found
+    return path, found
 
 
 def _describe_error(error: Exception) -> str:
