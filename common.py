@@ -2946,11 +2946,17 @@ def _reading(path: Path) -> Iterator[Any]:
 
 
 def read_records(
-    path: Path, text_key: str = "text", *, columns: Collection[str] | None = None, rows: np.ndarray | None = None
+    path: Path,
+    text_key: str = "text",
+    *,
+    columns: Collection[str] | None = None,
+    rows: np.ndarray | None = None,
+    keep_case: bool = False,
 ) -> Iterator[tuple[str, Any]]:
-    """Each record of a file, with its place for error messages. Keys come in lower case; plain text gets `text_key`.
+    """Each record of a file, with its place for error messages. Plain text gets `text_key`.
 
-    Of a Parquet file, only `rows` are read, and only `columns`: the others hold `...`.
+    Keys come in lower case, unless `keep_case`. Of a Parquet file, only `rows` are read, and only `columns`: the others
+    hold `...`.
     """
     kind = _format(path)
     with _reading(path) as file:
@@ -2967,7 +2973,7 @@ def read_records(
             records = ((number, _jsonl_record(line, path, number)) for number, line in lines if line.strip())
         for number, record in records:
             where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
-            yield where, _tidy(record, where)
+            yield where, _tidy(record, where, keep_case=keep_case)
 
 
 def _parquet_records(file: Any, columns: Collection[str] | None, rows: np.ndarray | None) -> Iterator[tuple[int, Any]]:
@@ -3093,16 +3099,19 @@ def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
         yield line, record
 
 
-def _tidy(value: Any, where: str, depth: int = 0) -> Any:
+def _tidy(value: Any, where: str, depth: int = 0, *, keep_case: bool = False) -> Any:
     if depth > _MAX_NESTING:
         raise UserError(f"{where}: nested deeper than the limit of {_MAX_NESTING} levels")
     if isinstance(value, dict):
-        tidied = {key.strip().lower(): _tidy(item, where, depth + 1) for key, item in value.items()}
+        tidied = {
+            key if keep_case else key.strip().lower(): _tidy(item, where, depth + 1, keep_case=keep_case)
+            for key, item in value.items()
+        }
         if len(tidied) < len(value) and (depth == 0 or tidied.keys() & {"role", "content", "from", "value"}):
             raise UserError(f"{where}: two keys differ only in letter case")
         return tidied
     if isinstance(value, list):
-        return [_tidy(item, where, depth + 1) for item in value]
+        return [_tidy(item, where, depth + 1, keep_case=keep_case) for item in value]
     if isinstance(value, str) and not value.isascii():
         try:
             value.encode()
@@ -3279,11 +3288,15 @@ _QUANTITY = re.compile(
 )
 # What stands before or after a number that is only a piece of an expression.
 _JOINED_BEFORE = re.compile(
-    r"(?:(?:[\d)}π]|(?<!')\b[a-z]) ?(?:[-+*/^×÷±]|\*\*) ?[$(]?"
-    r"|[a-z\d_^{√/]|\d[,:.]|\d x |\(-?\d+, ?|(?:\\[a-z]+|sqrt) ?\(?)$",
+    r"(?:(?:[\d)}π]|(?<!')\b[a-z]) ?(?:[-+*/^×÷<>≤≥≠]|\*\*|[<>!]=) ?[$(]?"
+    r"|[a-z\d_^{√/|]|± ?|[a-z]\(|\d[,:.]|\d x |\(-?\d+, ?|(?:\\[a-z]+|sqrt|\b(?:sin|cos|tan|log|ln)) ?\(?)$",
     re.IGNORECASE,
 )
-_JOINED_AFTER = re.compile(r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d| ?(?:π|√|\\[a-z])| ?[-+*/×÷] ?(?:[\d(\\]|[a-z]\b)")
+_JOINED_AFTER = re.compile(
+    r"[a-z_^{}²³½¼¾]|[,.:]\d| ?(?:π|√|\\[a-z])|!? ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
+    r"|! (?-i:[a-z])",  # a factorial, since the sentence goes on
+    re.IGNORECASE,
+)
 _FROM_LATEX = (
     (r"\\(?:text|math|mbox)[a-z]*\{([^{}]*)\}", r"\1"),
     (r"(?<=\d)(?=\\[dt]?frac)", " "),
@@ -3311,10 +3324,9 @@ def _boxed(text: str) -> str | None:
 
 
 def _alone(text: str) -> re.Match[str] | None:
-    """The number that is all of a text, but for its unit."""
+    """The number that is all of a text, but for its unit and its variable."""
     text = re.sub(r"^\$(.+)\$$", r"\1", _plain(text).strip().rstrip(".")).strip()
-    text = re.sub(r"^[a-z] ?= ?", "", text)
-    found = _QUANTITY.match(text)
+    found = _QUANTITY.match(text, variable.end() if (variable := re.match(r"[a-z] ?= ?", text)) else 0)
     return found if found and re.fullmatch(r"(?: \(?(?!pi\b)[a-z]{2,}\)?){0,3}", text[found.end() :]) else None
 
 
@@ -3382,9 +3394,10 @@ def is_correct(reply: str, answer: str) -> bool:
             found = _alone(boxed) if boxed else _whole([None, *_QUANTITY.finditer(_plain(reply))][-1])
         if not found or not _same_quantity(found, expected):
             return False
-        # If the reply names something after its number, as the answer does, they must name the same thing.
-        named, meant = (re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected))
-        return not (named and meant) or named[1] == meant[1]
+        # Where both name a variable before the number, or a thing after it, they must name the same.
+        variables = [re.search(r"\b([a-z]) ?= ?$", x.string[: x.start()].lower()) for x in (found, expected)]
+        things = [re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected)]
+        return all(not (named and meant) or named[1] == meant[1] for named, meant in (variables, things))
 
     def words(text: str) -> list[str]:
         return text.casefold().rstrip(". \n").strip("$").split()
@@ -3694,12 +3707,12 @@ def _parse_records(
     records: Iterable[tuple[str, Any]], parse: Callable[[Any], Conversation | None], *, lenient: bool
 ) -> Iterator[Conversation]:
     """A bad record is an error. `lenient` only reports a few, for public data that a user cannot mend."""
-    problems, count = [], 0
+    problems, count, keeps_rows = [], 0, getattr(parse, "prompts_only", False)
     for where, record in records:
         count += 1
         try:
-            found = parse(record)
-            if found and getattr(parse, "prompts_only", False):
+            found = parse(_tidy(record, where) if keeps_rows else record)
+            if found and keeps_rows:
                 found = Record(*found)
                 found.row, found.where = record if isinstance(record, dict) else {"messages": record}, where
             yield from filter(None, [found])
@@ -3723,8 +3736,9 @@ def _conversation_files(source: Source) -> list[Path]:
 
 
 def _read_conversations(source: Source, reader: _Reader) -> list[Conversation]:
-    columns = None if reader.prompts_only else reader.columns
-    records = (found for file in _conversation_files(source) for found in read_records(file, columns=columns))
+    whole = reader.prompts_only  # a user's reward gets each record as it was written
+    read = functools.partial(read_records, columns=None if whole else reader.columns, keep_case=whole)
+    records = itertools.chain.from_iterable(map(read, _conversation_files(source)))
     rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
     for notice in reader.notices():
         log(f"{source.name}: {notice}")
@@ -4035,6 +4049,14 @@ def fetch_sources(sources: Iterable[str]) -> str:
     return " ".join(described)
 
 
+def check_sources(sources: Sequence[str], fields: Fields | None = None) -> None:
+    """Fetch every source and read a user's files, so that a mistake in one shows before any training."""
+    fetch_sources(sources)
+    for source in map(parse_source, sources):
+        if source.name not in TASK_NAMES:
+            _read_conversations(source, _Reader(fields))
+
+
 def load_mixture(
     sources: Sequence[str],
     val_sources: Sequence[str] | None,
@@ -4302,10 +4324,7 @@ def open_inputs(
         if source.name in TASK_NAMES and source.split in (None, "train", "auxiliary_train"):
             raise UserError(f"--val-data {source.name} means its training split; write {source.name}:test")
     if args.download_only:
-        fetch_sources([*sources, *val_sources])
-        for source in map(parse_source, [*sources, *val_sources]):
-            if source.name not in TASK_NAMES:  # a mistake in a user's file should show before any training
-                _read_conversations(source, _Reader(getattr(args, "fields", None)))
+        check_sources([*sources, *val_sources], getattr(args, "fields", None))
         raise _Done(0)
     if getattr(args, "preview", None):
         _preview(args, sources, sampled)

@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sources, val_sources = args.data or ["gsm8k"], args.val_data or (() if args.data else ["gsm8k:test"])
     reward_file, function = _load_reward(args.reward) if args.reward else (None, None)
     if args.keep and args.download_only:
-        sources = [*sources, *args.keep]
+        common.check_sources(args.keep, _keep_fields(args))
     parent, data = common.open_inputs(args, sources, val_sources, sampled=True)
     data += f", keeping {common.fetch_sources(args.keep)}" if args.keep else ""
     config, tokenizer, base = parent.config, parent.tokenizer, parent.base
@@ -173,10 +173,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 # ---- What to keep, and how to judge
 
 
+def _keep_fields(args: argparse.Namespace) -> common.Fields:
+    """What is kept needs its answers, even under --reward."""
+    return {role: names for role, names in (args.fields or {}).items() if names}
+
+
 def _load_kept(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[list[common.Example]], int]:
     """Conversations to replay and held-out ones, and a length within which nine tenths of their first prompts end."""
-    fields = {role: names for role, names in (args.fields or {}).items() if names}  # these need their answers
-    loaded = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, fields)
+    loaded = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, _keep_fields(args))
     parts = [
         common.render_all(part, parent.tokenizer, parent.config.context, name)
         for part, name in zip(loaded, ("--keep", "held-out --keep"), strict=True)

@@ -262,7 +262,7 @@ prepare() {
         script core_eval --download-only --tasks core chat ${EVAL_FLAGS:-}
     elif [ "$PRESET" = own ]; then
         script midtrain --download-only "${MID[@]}" ${MID_FLAGS:-}
-        [ -z "${RL_FLAGS:-}" ] || script rl --download-only $RL_FLAGS
+        [ -z "${RL_FLAGS:-}" ] || script rl --download-only ${KEEP[@]+"${KEEP[@]}"} $RL_FLAGS
     fi
     [ "${FRESH:-0}" = 0 ] || TOK+=(--overwrite)
     stage tok "${TOK_FLAGS:-}" --out "$RUN/tokens" "${TOK[@]}"

@@ -62,6 +62,9 @@ def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
         ("60", ["60 km/h", "60°C", "$60/h", r"\boxed{60\ \text{cm}}"], [r"\sqrt 60", r"3 \div 60", "60½"]),
         ("5 km east", ["5", "5 km east of here"], ["5 km west", "5 km^2"]),
         ("So\n#### 72\nThe answer is: 72", ["#### 72"], ["#### 72,5", "#### 72.0.1"]),
+        ("x = 3", ["3", "x=3", "As y = 2, X = 3."], ["y = 3", r"\boxed{y = 3}", "x < 3", "x >= 3", "3 ≤ x", "x != 3"]),
+        ("5", ["It is 5!", "5! Well done.", "2+3 -> 5", "> 5", "Tom (5)"], ["5! ways", "5!/n", r"\boxed{5!}"]),
+        ("7", ["<<3+4=7>>7", "| a | 7 |"], ["f(7)", "log 7", "|7|", "±7", "x ± 7"]),
         ("4 July", ["4 july."], ["4 June", "4"]),
         ("So\n#### 3", ["#### 3 apples"], ["#### 3/4", "#### 3+4", "3"]),
     ],
@@ -83,7 +86,10 @@ def test_a_malformed_call_prints_no_warning():
 
 
 def test_a_users_reward_sees_the_row_and_the_reply_and_its_faults_name_the_row(tmp_path):
-    rows = [{"prompt": "Six sevens?", "answer": [42], "Level": 3}, {"messages": [{"role": "user", "content": "Hi"}]}]
+    rows = [
+        {"Prompt": "Six sevens?", "answer": [42], "Level": {"A": 3, "a": 4}},
+        {"messages": [{"role": "user", "content": "Hi"}]},
+    ]
     first, second = problems_in(support.write_jsonl(tmp_path / "a.jsonl", rows), {"answer": []})
     assert second.messages[:-1] == rows[1]["messages"]
     reply = TOKENIZER.render(common._exchange("", "So <<6*7=42>>42<<1/0=>>").messages[1:]).tokens.tolist()[2:]
@@ -91,7 +97,7 @@ def test_a_users_reward_sees_the_row_and_the_reply_and_its_faults_name_the_row(t
     judge = rl._make_judge(lambda *given: seen.append(given) or -2.5, TOKENIZER)
     assert [judge(first, reply), judge(first, reply[:2])] == [-2.5, -2.5]
     assert seen[0] == (
-        {"prompt": "Six sevens?", "answer": [42], "level": 3},
+        rows[0],
         ("So 42", [("6*7", "42"), ("1/0", None)], True),
     )
     assert seen[1][1] == ("So", [], False)
@@ -159,3 +165,7 @@ def test_a_fault_in_what_is_kept_shows_before_any_training(tmp_path):
     (keep := tmp_path / "keep.jsonl").write_text('{"question": "1?", "answer": "yes"}\n{"question": \n')
     with pytest.raises(common.UserError, match=r"keep\.jsonl, line 2"):
         rl.main(["--download-only", "--data", "arithmetic", "--keep", str(keep)])
+    keep.write_text('{"question": "1?"}\n')
+    (rewards := tmp_path / "rewards.py").write_text("def short(row, reply):\n    return -len(reply.text)\n")
+    with pytest.raises(common.UserError, match=r"keep\.jsonl, line 1"):
+        rl.main(["--download-only", "--data", str(keep), "--keep", str(keep), "--reward", f"{rewards}:short"])

@@ -238,7 +238,7 @@ def test_the_first_rows_of_a_data_set_are_found_without_parsing_the_rest(tmp_pat
     monkeypatch.setattr(common, "_data_set_files", lambda *_: files)
     whole = common.load_conversations(common.Source("gsm8k"), TOKENIZER)
     monkeypatch.setattr(
-        common, "_tidy", lambda value, where, depth=0: parsed.append(depth) or tidy(value, where, depth)
+        common, "_tidy", lambda value, where, depth=0, **_: parsed.append(depth) or tidy(value, where, depth)
     )
     assert common.load_conversations(common.Source("gsm8k", limit=50), TOKENIZER) == whole[:50]
     assert parsed.count(0) < 200
