@@ -12,7 +12,6 @@ import heapq
 import importlib.util
 import itertools
 import random
-import re
 import time
 import zlib
 from array import array
@@ -22,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import regex
 
 import common
@@ -161,24 +161,30 @@ def _training_text(read: Callable[[], Iterator[str]], max_chars: int) -> Iterato
             total += len(passage)
 
 
+def _count_pieces(texts: list[str]) -> pa.Table:
+    """Cut texts before the spaces that cannot follow white space, and count the distinct pieces."""
+    encoded = [text.encode() for text in texts]
+    data = np.frombuffer(b"".join([b"  ", *encoded]), np.uint8)
+    spaces = np.flatnonzero(data[2:] == ord(" ")) + 2
+    # In UTF-8, white space is a byte up to 32, or has one of these as its last byte but one.
+    may_follow = (data[spaces - 1] <= 32) | np.isin(data[spaces - 2], [0x80, 0x81, 0x9A, 0xC2])
+    cuts = np.sort(np.concatenate([spaces[~may_follow], np.cumsum([2, *map(len, encoded)])]), stable=True)
+    pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
+    return pa.Table.from_struct_array(pieces.value_counts())
+
+
 def _count_words(texts: Iterable[str], pattern: str = common.SPLIT_PATTERN) -> Counter[str]:
     """How often the split pattern gives each word."""
-    # The pattern is slow, and never joins a space to what is not white space before it. So split at those spaces first,
-    # and run it once for each distinct piece. The other spaces hide meanwhile, as a character that no text holds.
-    hide, hidden = re.compile(r" (?<=\s )").sub, "\ud800"
+    # The pattern is slow, and never joins a space to what is not white space before it. So it runs on distinct pieces.
     split = regex.compile(pattern).findall
     words: Counter[str] = Counter()
     for group in _groups(texts, 100_000_000):
-        pieces: dict[str, Counter[str]] = {"": Counter(), " ": Counter()}  # by what came before them
-        for text in group:
-            first, *others = hide(hidden, text).split(" ")
-            pieces[""][first] += 1
-            pieces[" "].update(others)
-        for space, counts in pieces.items():
-            for piece, count in counts.items():
-                for word in split(space + piece.replace(hidden, " ")):
-                    words[word] += count
-            counts.clear()
+        tables = common.parallel_map(_count_pieces, map(list, _groups(group, 4_000_000)))
+        totals = pa.concat_tables(tables).group_by("values", use_threads=False).aggregate([("counts", "sum")])
+        for batch in totals.to_batches(10_000):
+            for piece, count in zip(batch["values"].to_pylist(), batch["counts_sum"].to_pylist(), strict=True):
+                for word in split(piece):
+                    words[word] = words.get(word, 0) + count
         _thin_out(words)
     return words
 

@@ -292,6 +292,14 @@ def test_the_fast_word_count_equals_the_split_pattern(text):
     assert tok._count_words([text]) == Counter(regex.findall(common.SPLIT_PATTERN, text))
 
 
+def test_the_fast_word_count_knows_all_white_space_and_keeps_texts_apart():
+    spaces = regex.findall(r"\s", "".join(map(chr, range(0x110000))))
+    texts = ["", " ", " a", "b ", " c", *(f"a{space}  b{space} {space} c" for space in spaces), ""]
+    assert tok._count_words(texts) == Counter(
+        word for text in texts for word in regex.findall(common.SPLIT_PATTERN, text)
+    )
+
+
 @seeded
 @given(st.text(), st.text())
 def test_any_text_survives_the_tokenizer(training, text):
