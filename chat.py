@@ -402,6 +402,18 @@ def _logprobs(model: Model, choice: _Choice) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def _failure_ends(choices: list[_Choice]) -> Iterator[None]:
+    """The model's thread must outlive any failure, and tell those that it hit."""
+    try:
+        yield
+    except Exception as error:
+        common.log(traceback.format_exc())
+        for choice in choices:
+            choice.row.done = True
+            choice.news.put(RuntimeError(f"generation failed: {error}"))
+
+
 def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Choice] | None]) -> None:
     """Decode all the choices that arrive, until None does. Between steps, those that wait join those that run."""
     decoder = common.Decoder(model, reserve=reserve)
@@ -412,7 +424,7 @@ def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Cho
             if (choices := arrivals.get()) is None:
                 return
             waiting += choices
-        try:
+        with _failure_ends(running):
             for choice in waiting[:]:
                 # Every request may run one choice. Further ones leave most of the batch to other requests.
                 has_one = any(other.request is choice.request for other in running)
@@ -428,13 +440,9 @@ def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Cho
                 decoder.shrink()
                 decoder.step()
             for choice in running:
-                choice.report(model)
+                with _failure_ends([choice]):  # scoring one long reply may run out of memory
+                    choice.report(model)
                 choice.row.done |= choice.unwanted
-        except Exception as error:
-            common.log(traceback.format_exc())
-            for choice in running:
-                choice.row.done = True
-                choice.news.put(RuntimeError(f"generation failed: {error}"))
         waiting = [choice for choice in waiting if not choice.unwanted]
         running = [choice for choice in running if not choice.row.done]
 
@@ -694,6 +702,7 @@ const draw = (message = "") => update(() => {
   log.replaceChildren(...turns.flatMap((turn, at) => [
     turns[at - 1]?.dropped && !turn.dropped && line("notice", "The turns above no longer fit the context."),
     line("user", turn.question), line("assistant", turn.answer, "polite"),
+    !turn.answer && turns[at + 1] && line("notice", "This question got no reply, so the model no longer sees it."),
     turn.finish == "length" && line("notice", "The reply was cut at the length limit.")]).filter(Boolean));
 });
 async function call(path, options) {

@@ -133,6 +133,16 @@ def test_a_server_that_is_down_or_behind_a_502_gets_plain_words_and_a_retry(tab)
     expect(tab.button("Retry")).to_be_hidden()
 
 
+def test_a_question_that_got_no_reply_is_marked_as_unseen(tab):
+    tab.page.route("**/completions", lambda route: route.fulfill(status=502), times=1)
+    tab.send("lost")
+    expect(tab.notice).to_contain_text("error 502")
+    with tab.page.expect_request("**/completions") as sent:
+        tab.send("next")
+    assert [message["content"] for message in sent.value.post_data_json["messages"]] == ["next"]
+    expect(tab.page.get_by_text("This question got no reply")).to_have_count(1)
+
+
 def test_the_key_is_asked_for_first_and_outlives_a_reload_and_a_new_chat(unopened):
     tab = unopened.open("--api-key", "secret")
     key = tab.page.get_by_label("API key")

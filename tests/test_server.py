@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import queue
 import re
 import signal
 import socket
@@ -573,6 +574,23 @@ def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
         with pytest.raises(openai.APIError, match="no memory"):
             list(ask(client, stream=True))
     assert said(client) == SHOWN
+
+
+def test_a_failure_to_score_one_reply_ends_no_other():
+    model, news, arrivals = common.load_model(reciting_checkpoint()), [], queue.SimpleQueue()
+    args, choices = chat._parse_args(["--from", "x", "--temperature", "0"]), []
+    for body in ({"max_tokens": 1, "logprobs": True}, {"max_tokens": 1}):
+        news.append(queue.SimpleQueue())
+        request = chat._read_request(model, args, {"messages": HI} | body, is_chat=True)
+        choices.append(chat._Choice(model.tokenizer, request, 0, news[-1]))
+    arrivals.put(choices)
+    with mock.patch.object(common, "score_tokens", side_effect=RuntimeError("no memory")), ThreadPoolExecutor() as pool:
+        pool.submit(chat._run_model, model, 0, arrivals)
+        try:
+            failed, spared = (told.get(timeout=WAIT) for told in news)
+        finally:
+            arrivals.put(None)
+    assert "no memory" in str(failed) and spared[1][-1].finish == "length"
 
 
 def test_the_script_serves_until_it_is_interrupted(tmp_path, monkeypatch):
