@@ -39,10 +39,13 @@ def compare(args, job, rounds, *, alone=False):
     sides = {"jaxchat": (sys.executable, "ours.py", HERE)}
     if args.nanochat and not alone:
         sides["nanochat"] = args.python, "theirs.py", args.nanochat
+    if args.bfloat16 and "config" in job:
+        sides["bfloat16"] = sides["jaxchat"]
     results, workers = {}, {}
     with contextlib.ExitStack() as stack:
         for name, (python, script, folder) in sides.items():
-            command = [python, HERE / script, json.dumps(job | {"out": str(args.work / name)})]
+            own = {"out": str(args.work / name), "dtype": "bfloat16" if name == "bfloat16" else "float32"}
+            command = [python, HERE / script, json.dumps(job | own)]
             errors = stack.enter_context(tempfile.TemporaryFile("w+"))
             process = subprocess.Popen(
                 command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, bufsize=1
@@ -68,7 +71,7 @@ def read_answer(process, errors):
 
 def report(title, unit, results, share_per_unit=None):
     medians = {name: statistics.median(side["rates"]) for name, side in results.items()}
-    print(title + (f": {medians['jaxchat'] / medians['nanochat']:.2f}x" if len(medians) > 1 else ""))
+    print(title + (f": {medians['jaxchat'] / medians['nanochat']:.2f}x" if "nanochat" in medians else ""))
     for name, side in results.items():
         facts = [f"{medians[name]:,.1f} {unit} ({min(side['rates']):,.1f} to {max(side['rates']):,.1f})"]
         facts += [f"peak {side['peak'] / 2**20:,.0f} MiB", f"compiling {side['compile']:.1f} s", side["setting"]]
@@ -143,6 +146,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     tokens = [512, 1024, 2048, 4096]
     parser.add_argument("--microbatches", nargs="+", type=int, choices=tokens, default=tokens, help="in tokens")
+    parser.add_argument("--bfloat16", action="store_true", help="also time our models in bfloat16, as another side")
     args = parser.parse_args()
     if bool(args.nanochat) != bool(args.python):
         parser.error("--nanochat and --python go together")

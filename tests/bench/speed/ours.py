@@ -20,7 +20,7 @@ import tok
 
 def fresh_model(job):
     config = common.Config(**job["config"])
-    devices = common.choose_devices(config.head_dim)
+    devices = common.choose_devices(config.head_dim, job["dtype"])
     tokenizer = common.load_tokenizer(Path(job["tokens"]) / "tokenizer.tiktoken")
     return common.make_model(config, tokenizer, devices, common.init_params(config, 0, devices))
 
@@ -33,7 +33,7 @@ def products(job):
 
 def train(job):
     config, corpus = common.Config(**job["config"]), common.Corpus(Path(job["tokens"]), "train")
-    devices = common.choose_devices(config.head_dim)
+    devices = common.choose_devices(config.head_dim, job["dtype"])
     state = common.make_state(config, devices, None)
     compile_step = functools.cache(common.compile_train_step)
     for microbatch in job["microbatches"]:
