@@ -3037,9 +3037,9 @@ def _csv_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             quoting = csv.QUOTE_NONE
     reader, line = read(quoting), skipped + 1
     try:
-        headings: list[str] = next(reader, [])
-        names = [name if name.strip() else f"column {at}" for at, name in enumerate(headings, 1)]
-        if len({name.strip().lower() for name in names}) < len(names):
+        headings = [name.strip() for name in next(reader, ())]
+        names = [name or f"column {at}" for at, name in enumerate(headings, 1)]
+        if len({name.lower() for name in names}) < len(names):
             raise csv.Error("two columns have the same name")
         line = skipped + reader.line_num + 1
         for cells in reader:

@@ -106,6 +106,11 @@ def test_a_users_reward_sees_the_row_and_the_reply_and_its_faults_name_the_row(t
             rl._make_judge(function, TOKENIZER)(second, reply)
 
 
+def test_a_rewards_row_has_a_spreadsheets_headings_without_their_spaces(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Question ,Level \nWhy?,3\n")
+    assert problems_in(path, {"answer": []})[0].row == {"Question": "Why?", "Level": "3"}
+
+
 def test_only_a_fall_beyond_the_noise_is_marked():
     def scores(*values):
         return {name: core_eval._Result(value, 500, 500) for name, value in zip("abc", values, strict=True)}
