@@ -3288,15 +3288,16 @@ _QUANTITY = re.compile(
 )
 # What stands before or after a number that is only a piece of an expression.
 _JOINED_BEFORE = re.compile(
-    r"(?:(?:[\d)}π]|(?<!')\b[a-z]) ?(?:[-+*/^×÷<>≤≥≠]|\*\*|[<>!]=) ?[$(]?"
-    r"|[a-z\d_^{√/|]|± ?|[a-z]\(|\d[,:.]|\d x |\(-?\d+, ?|(?:\\[a-z]+|sqrt|\b(?:sin|cos|tan|log|ln)) ?\(?)$",
-    re.IGNORECASE,
+    r"""(?: (?: [\d)}π] | (?<!')\b[a-z] ) \ ?(?:[-+*/^×÷]|\*\*) \ ?[$(]?  # arithmetic
+      | (?: [<≤≥≠±] | [<>!]= | \+/- | [^-=>\s]\ ?> ) \ ?[$(]?  # a bound, but no arrow or quotation
+      | (?: \\[a-z]+ | sqrt | \b(?:sin|cos|tan|ln) ) \ ?\(? | \b(?:[a-z]|log|exp)\( | (?<!\S)\|  # a function
+      | [a-z\d_^{√/] | \d[,:.] | \d\ x\  | \(-?\d+,\ ? )$""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _JOINED_AFTER = re.compile(
-    r"[a-z_^{}²³½¼¾]|[,.:]\d| ?(?:π|√|\\[a-z])|!? ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
-    r"|! (?-i:[a-z])",  # a factorial, since the sentence goes on
-    re.IGNORECASE,
+    r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d|![$/×]| ?(?:π|√|\\[a-z])| ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
 )
+_VARIABLE = re.compile(r"(?:^|[a-z]{2} |[,.:;$(\n] ?)([a-z]) ?= ?$")  # a lone letter, and not the end of a formula
 _FROM_LATEX = (
     (r"\\(?:text|math|mbox)[a-z]*\{([^{}]*)\}", r"\1"),
     (r"(?<=\d)(?=\\[dt]?frac)", " "),
@@ -3306,6 +3307,7 @@ _FROM_LATEX = (
     (r"\\times|\\cdot", "×"),
     (r"\\([$% ])|\{(,)\}|\\[!,()\[\]]|\*\*([^*]+)\*\*|\bUS(?=\$)", r"\1\2\3"),
     (r"\u2212|\u2013|\b[Nn]egative (?=\d)", "-"),
+    (r"</?[a-z]+\d?>", " "),
     (r"  +", " "),
 )
 
@@ -3395,7 +3397,7 @@ def is_correct(reply: str, answer: str) -> bool:
         if not found or not _same_quantity(found, expected):
             return False
         # Where both name a variable before the number, or a thing after it, they must name the same.
-        variables = [re.search(r"\b([a-z]) ?= ?$", x.string[: x.start()].lower()) for x in (found, expected)]
+        variables = [_VARIABLE.search(x.string[: x.start()].lower()) for x in (found, expected)]
         things = [re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected)]
         return all(not (named and meant) or named[1] == meant[1] for named, meant in (variables, things))
 
