@@ -19,7 +19,8 @@ def stage_flags(stage, tokens, runs, steps=12):
     chat = ("--data", support.write_jsonl(runs / "coins.jsonl", coins), "--eval-every", 5)
     rollouts = "--examples-per-step 2 --num-samples 8 --max-new-tokens 2 --eval-samples 2 --top-k 3".split()
     flags = {
-        "pretrain": ("--data", tokens, *support.TINY, "--eval-every", 5),
+        # In a fresh model the lambdas' first gradient is only rounding, and Adam would make a real step of it.
+        "pretrain": ("--data", tokens, *support.TINY, "--eval-every", 5, "--scalar-lr", 0),
         "midtrain": ("--from", runs / "pretrain", *chat, "--init-lr-frac", 4),
         "sft": ("--from", runs / "midtrain", *chat, "--examples-per-step", 8),
         "rl": ("--from", runs / "sft", *chat, *rollouts),
