@@ -84,7 +84,7 @@ def test_the_earliest_model_chats_is_scored_and_is_tuned(hub_folder, tmp_path):
     support.run("sft", "--from", folder / "out", *flags)
     after = common.load_checkpoint(tmp_path / "sft")
     assert after.config == before.config and not np.array_equal(after.weights["lm_head"], before.weights["lm_head"])
-    assert support.run("chat", "--from", folder / "out", "-p", "Hi", "--max-tokens", 4).stdout.strip()
+    assert support.run("chat", "--from", folder / "out", "-p", "Hi", "--max-tokens", 4, "--seed", 0).stdout.strip()
     tasks = ("--tasks", "identity", "--max-per-task", 1, "--max-new-tokens", 4)
     assert "identity" in support.run("core_eval", "--from", folder / "out", *tasks).stdout
 

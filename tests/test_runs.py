@@ -109,7 +109,8 @@ def test_the_other_stages_run_alone_too(runs, tmp_path):
     assert "bytes per token" in support.run("tok", "--data", text, "--out", tmp_path / "out", root=alone["tok"]).stderr
     tasks = ("--tasks", runs / "coins.jsonl", "--max-new-tokens", 2)
     assert "coins" in support.run("core_eval", "--from", runs / "rl", *tasks, root=alone["core_eval"]).stdout
-    assert support.run("chat", "--from", runs / "rl", "-p", "Coin 1?", root=alone["chat"]).stdout.strip()
+    hot = ("--seed", 0, "--temperature", 50, "--top-k", 0)  # so that the seed decides, and the reply is never empty
+    assert support.run("chat", "--from", runs / "rl", "-p", "Coin 1?", *hot, root=alone["chat"]).stdout.strip()
 
 
 def test_sigterm_saves_and_a_run_begun_on_eight_devices_ends_on_two(runs, tiny_tokens, tmp_path):
