@@ -3298,7 +3298,8 @@ _JOINED_AFTER = re.compile(
     r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d|![$/×]| ?(?:π|√|\\[a-z])| ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
 )
 _VARIABLE = re.compile(r"(?:^|[a-z]{2} |[,.:;$(\n] ?)([a-z]) ?= ?$")  # a lone letter, and not the end of a formula
-_FROM_LATEX = (
+# Rewrites of LaTeX, Markdown and HTML, in order, that leave a number as `_QUANTITY` reads it.
+_TO_PLAIN = (
     (r"\\(?:text|math|mbox)[a-z]*\{([^{}]*)\}", r"\1"),
     (r"(?<=\d)(?=\\[dt]?frac)", " "),
     (r"\\[dt]?frac *(?:\{(-?\d+)\}|(\d)) *(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
@@ -3313,7 +3314,7 @@ _FROM_LATEX = (
 
 
 def _plain(text: str) -> str:
-    for pattern, replacement in _FROM_LATEX:
+    for pattern, replacement in _TO_PLAIN:
         text = re.sub(pattern, replacement, text)
     return text
 

@@ -164,11 +164,12 @@ def _training_text(read: Callable[[], Iterator[str]], max_chars: int) -> Iterato
 def _count_pieces(texts: list[str]) -> pa.Table:
     """Cut texts before the spaces that cannot follow white space, and count the distinct pieces."""
     encoded = [text.encode() for text in texts]
-    data = np.frombuffer(b"".join([b"  ", *encoded]), np.uint8)
+    data = np.frombuffer(b"".join([b"  ", *encoded]), np.uint8)  # padded, so that every space has two bytes before it
     spaces = np.flatnonzero(data[2:] == ord(" ")) + 2
     # In UTF-8, white space is a byte up to 32, or has one of these as its last byte but one.
     may_follow = (data[spaces - 1] <= 32) | np.isin(data[spaces - 2], [0x80, 0x81, 0x9A, 0xC2])
-    cuts = np.sort(np.concatenate([spaces[~may_follow], np.cumsum([2, *map(len, encoded)])]), stable=True)
+    edges = np.cumsum([2, *map(len, encoded)])  # of the texts
+    cuts = np.sort(np.concatenate([spaces[~may_follow], edges]), stable=True)
     pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
     return pa.Table.from_struct_array(pieces.value_counts())
 
