@@ -1,4 +1,4 @@
-"""The public names, parameters and flags of a checkout. At a release, record them:
+"""The public names, parameters, flags, routes, commands and settings of a checkout. At a release, record them:
 
 python tests/surface.py . > tests/released.json
 """
@@ -9,11 +9,13 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 from unittest import mock
 
 MODULES = ("common", "tok", "pretrain", "midtrain", "sft", "rl", "core_eval", "chat")
+COMMANDS = ("check", "compare", "export", "write_plain")  # tools, whose flags are public
 
 
 def _parameters(function):
@@ -46,10 +48,26 @@ def _flags(module):
             return {flag: action for action in parse.call_args.args[0]._actions for flag in action.option_strings}
 
 
-def describe(modules):
+def _routes(root):
+    source = "".join(path.read_text() for path in (root / "chat.py", root / "tools" / "serve.py") if path.exists())
+    for method, paths in re.findall(r'case "(GET|POST)", (.*):', source):
+        yield from (f"{method} {path}" for path in re.findall(r'"(/[^"]*)"', paths))
+
+
+def _run_sh(root):
+    """Its presets, its other commands and the environment variables that it reads."""
+    source = (root / "run.sh").read_text()
+    yield from re.findall(r"^preset_(\w+)\(\)", source, re.M)
+    for labels in re.findall(r"^    ([a-z |-]+)\)", source.partition("\ncase $PRESET in")[2], re.M):
+        yield from labels.split(" | ")
+    yield from (f"${name}" for name in re.findall(r"\$\{([A-Z_]+):-", source))
+
+
+def describe(root):
     """For each name, the parameters that it takes, or else a list of facts that must stay as they are."""
-    found = {}
-    for title, module in modules.items():
+    found = {f"route {route}": [] for route in _routes(root)} | {f"run.sh {word}": [] for word in _run_sh(root)}
+    for title in (*MODULES, *(name for name in COMMANDS if (root / "tools" / f"{name}.py").exists())):
+        module = importlib.import_module(title)
         for name in (name for name in _defined_names(module) if not name.startswith("_") and title in MODULES):
             value, key = getattr(module, name), f"{title}.{name}"
             is_class = inspect.isclass(value) and value.__module__ == module.__name__
@@ -74,5 +92,5 @@ def describe(modules):
 if __name__ == "__main__":
     root = Path(sys.argv[1]).resolve()
     sys.path[:0] = [str(root), str(root / "tools")]
-    described = describe({name: importlib.import_module(name) for name in (*MODULES, "check")})
+    described = describe(root)
     print("{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in described.items()) + "\n}")

@@ -1,6 +1,5 @@
 """What was released keeps working: its names, parameters and flags, and the runs that it left half done."""
 
-import importlib
 import json
 import shutil
 
@@ -39,8 +38,8 @@ def test_the_comparison_tells_a_break_from_an_addition(now, verdict):
     assert accepts(now, ["a", "b=1", "*c=2"]) == verdict
 
 
-def test_released_names_parameters_fields_and_flags_remain():
-    now = surface.describe({name: importlib.import_module(name) for name in (*surface.MODULES, "check")})
+def test_released_names_parameters_fields_flags_routes_and_commands_remain():
+    now = surface.describe(support.ROOT)
     assert not RELEASED.keys() - now.keys()
     assert not {name: now[name] for name, released in RELEASED.items() if not accepts(now[name], released)}
 
