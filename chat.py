@@ -9,51 +9,29 @@ python chat.py --from runs/demo/rl --serve                serve a chat page and 
 import argparse
 import codecs
 import contextlib
-import hmac
-import itertools
-import json
 import os
-import queue
 import random
 import re
-import select
-import socket
-import string
 import sys
-import threading
-import time
-import traceback
-import uuid
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import common
 from common import Model, Sampling, UserError
 
-# ======================================================================================================================
-# Prompts and replies
-# ======================================================================================================================
+# A question, and its answer's tokens with their end token. The turn that is being asked has none yet.
+_Turn = tuple[str, list[int]]
 
-
-class _Turn(NamedTuple):
-    question: str
-    answer: Sequence[int] = ()  # with its end token; empty in the turn that is being asked
-
-
-class _Piece(NamedTuple):
-    """The text that can be shown now that another token of a reply has come."""
-
-    text: str
-    finish: str | None  # on the last piece, "stop" or "length"
+# ---- From text to a prompt, and from a reply to text. The server uses these too.
 
 
 def _room(model: Model, sampling: Sampling) -> int:
-    """The longest prompt. A long reply may still pass the context, and attention's window then slides along."""
-    return model.config.context - min(max(0, sampling.max_tokens - 1), model.config.context // 4)
+    """The longest prompt: the context, less up to a quarter of it for the reply.
+
+    A longer reply runs past the context, and the model then sees only the latest tokens.
+    """
+    for_reply = min(max(0, sampling.max_tokens - 1), model.config.context // 4)  # the last token is never fed back
+    return model.config.context - for_reply
 
 
 def _check_length(model: Model, sampling: Sampling, prompt: list[int]) -> list[int]:
@@ -75,13 +53,15 @@ def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: s
     """The prompt with as many of the latest turns as fit, and the number of turns dropped."""
 
     def render(turn: _Turn, system: str = "") -> list[int]:
+        """BOS, the system message if there is one, and the turn."""
+        question, answer = turn
         preamble = [{"role": "system", "content": system}] if system else []
-        return [*model.tokenizer.prompt([*preamble, {"role": "user", "content": turn.question}]), *turn.answer]
+        return model.tokenizer.prompt([*preamble, {"role": "user", "content": question}]) + answer
 
     prompt = _check_length(model, sampling, render(turns[-1], system))
-    later: list[int] = []
+    later: list[int] = []  # the turns from `first` on, with no BOS
     for first in range(len(turns) - 1, 0, -1):
-        later = render(turns[first])[1:] + later  # only the first turn has BOS and the system message
+        later = render(turns[first])[1:] + later
         longer = render(turns[first - 1], system) + later
         if len(longer) > _room(model, sampling):
             common.log(f"(dropped the oldest {first} of {len(turns)} turns to fit the context)")
@@ -91,6 +71,7 @@ def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: s
 
 
 def _bytes(tokenizer: common.Tokenizer, token: int) -> bytes:
+    """A token's bytes, or a special token's name. Special tokens have the highest ids, from BOS on."""
     return tokenizer.pieces[token] if token < tokenizer.special.bos else tokenizer.decode([token]).encode()
 
 
@@ -102,65 +83,48 @@ def _shown(tokenizer: common.Tokenizer, reply: common.Reply, at: int) -> bytes:
     if not reply.sampled[at]:  # a result that the model makes up must not pass for the calculator's
         marks |= {special.output_start: b"", special.output_end: b"] "}
     text = marks.get(token, _bytes(tokenizer, token))
+    # After a call that worked, the calculator writes the next token. After one that failed, the model does.
     call_failed = at > 0 and reply.tokens[at - 1] == special.python_end and reply.sampled[at]
     return b"error] " + text if call_failed else text
 
 
-class _Reader:
-    """Turns a growing reply into text. `count` is the number of its tokens that have been read."""
-
-    def __init__(self, tokenizer: common.Tokenizer, limit: int, stops: Sequence[str] = ()) -> None:
-        self.tokenizer, self.limit, self.stops, self.count, self.held = tokenizer, limit, stops, 0, ""
-        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
-
-    def new_pieces(self, reply: common.Reply) -> Iterator[_Piece]:
-        for at in range(self.count, len(reply.tokens)):
-            self.count = at + 1
-            is_end = reply.tokens[at] in self.tokenizer.special.ends
-            finish = "stop" if is_end else "length" if self.count == self.limit else None
-            text = self.held + self.utf8.decode(_shown(self.tokenizer, reply, at), final=bool(finish))
-            if found := [text.index(stop) for stop in self.stops if stop in text]:
-                text, finish = text[: min(found)], "stop"
-            if finish:
-                yield _Piece(text, finish)
-                return
-            # Hold back an ending that may yet become a stop string.
-            doubtful = (cut for stop in self.stops for cut in range(len(text)) if stop.startswith(text[cut:]))
-            safe = min(doubtful, default=len(text))
-            self.held = text[safe:]
-            yield _Piece(text[:safe], None)
+# ---- The terminal
 
 
-def _seed(args: argparse.Namespace) -> int:
-    return random.getrandbits(64) if args.seed is None else args.seed
-
-
-# ======================================================================================================================
-# The terminal
-# ======================================================================================================================
+def _print(text: str) -> None:
+    if sys.stdout.isatty():
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # a terminal would obey control characters
+    print(text, end="", flush=True)
 
 
 def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], question: str) -> list[_Turn]:
     """Print the reply as it comes, and return the history with this turn in it."""
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, _seed(args))
+    tokenizer = model.tokenizer
+    seed = random.getrandbits(64) if args.seed is None else args.seed
+    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, seed)
     if args.raw:
-        prompt, dropped = _raw_prompt(model, sampling, model.tokenizer.encode(question)), len(history)
+        prompt, dropped = _raw_prompt(model, sampling, tokenizer.encode(question)), len(history)
     else:
-        prompt, dropped = _chat_prompt(model, sampling, [*history, _Turn(question)])
-    reader = _Reader(model.tokenizer, args.max_tokens)
+        prompt, dropped = _chat_prompt(model, sampling, [*history, (question, [])])
+
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
+    printed = 0
     try:
-        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling):  # the key gives each turn its own noise
-            for piece in reader.new_pieces(reply):
-                harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", piece.text)  # a terminal would obey these
-                print(harmless if sys.stdout.isatty() else piece.text, end="", flush=True)
+        # A prompt's key joins the seed. With its length as the key, each turn gets random numbers of its own.
+        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling):
+            for at in range(printed, len(reply.tokens)):
+                _print(utf8.decode(_shown(tokenizer, reply, at)))
+            printed = len(reply.tokens)
     finally:
-        print(flush=True)
-    if piece.finish == "length":
-        common.log(f"(cut at --max-tokens {args.max_tokens})")
+        _print(utf8.decode(b"", final=True) + "\n")
+
+    # The history keeps the model's own tokens, since its text, encoded again, would lose the calculator calls.
+    answer = reply.tokens
+    if answer[-1] in tokenizer.special.ends:
+        answer.pop()  # it may be BOS, which would start a new document
     else:
-        reply.tokens.pop()  # the end token, which may be BOS
-    # The model's own tokens are kept, since its text, encoded again, would lose the calculator calls.
-    return [*history[dropped:], _Turn(question, [*reply.tokens, model.tokenizer.special.assistant_end])]
+        common.log(f"(cut at --max-tokens {args.max_tokens})")
+    return [*history[dropped:], (question, [*answer, tokenizer.special.assistant_end])]
 
 
 def _converse(model: Model, args: argparse.Namespace) -> None:
@@ -199,609 +163,41 @@ def _piped_prompt() -> str:
         raise UserError("standard input is not UTF-8 text; convert it, or use -p") from None
 
 
-# ======================================================================================================================
-# The server: reading requests
-# ======================================================================================================================
-
-_MAX_BODY = 2**20  # bytes
-_MAX_REQUESTS = 32  # running or waiting; also the most replies that run together
-_MAX_CHOICES = 128  # replies to one request
-_MAX_REPLY = 1024  # tokens, unless --max-tokens is higher
-_MAX_TOP = 20  # alternatives to a token, with logprobs
-_PATIENCE = 30  # seconds for which a client may send or read nothing
-
-_HONOURED = "stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens n logprobs"
-# These have no bearing on the reply. Tools that are only offered may be left uncalled.
-_IGNORED = "model user metadata store service_tier safety_identifier prompt_cache_key"
-_IGNORED += " tools functions parallel_tool_calls"
-# Many clients always send these. They are accepted at the values that change nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "echo"], [0]),
-    **dict.fromkeys(["best_of", "repetition_penalty"], [1]),
-    **dict.fromkeys(["tool_choice", "function_call"], ["auto", "none"]),
-    "logit_bias": [{}],
-    "suffix": [""],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-}
-
-
-class _Prompt(NamedTuple):
-    tokens: list[int]
-    echoed: int = 0  # how many of the last of them go before the reply
-
-
-class _Request(NamedTuple):
-    is_chat: bool
-    prompts: list[_Prompt]
-    samples: int  # replies to each
-    dropped: int  # turns
-    sampling: Sampling
-    stops: list[str]
-    has_logprobs: bool
-    top: int  # alternatives to each token
-    stream: bool
-    stream_usage: bool
-
-
-def _field(record: Any, name: str, kind: Any, default: Any = None, between: tuple[int, int] | None = None) -> Any:
-    """A checked field of a JSON object, where null is the same as absent. With no default it is required."""
-    value = record.get(name) if isinstance(record, dict) else None
-    if value is None and default is not None:
-        return default
-    if not isinstance(value, kind) or (between and (isinstance(value, bool) or not between[0] <= value <= between[1])):
-        limits = f", from {between[0]} to {between[1]}" if between else ""
-        raise UserError(f"'{name}' must be given as {getattr(kind, '__name__', kind)}{limits}")
-    return value
-
-
-def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[list[_Turn], str]:
-    """The turns and the system message. The model knows only strict turns, so one side's running messages are joined.
-
-    A greeting by the assistant answers an empty question, and a later system message counts as the user's.
-    """
-    system: list[str] = []
-    sides: list[list[str]] = [[]]  # the user's and the assistant's, in turn
-    for index, message in enumerate(messages):
-        role = _field(message, "role", str)
-        has_call = message.get("tool_calls") or message.get("function_call")
-        if role not in ("system", "developer", "user", "assistant") or has_call:
-            raise UserError(f"messages[{index}] is a tool's call or result, or has an unknown role; leave it out")
-        content = _field(message, "content", str | list)
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if any(_field(part, "type", str) != "text" for part in parts):
-            raise UserError(f"messages[{index}] holds something other than text, which is not supported")
-        if (role == "assistant") == len(sides) % 2:
-            sides.append([])
-        is_system = role in ("system", "developer") and sides == [[]]
-        (system if is_system else sides[-1]).append("".join(_field(part, "text", str) for part in parts))
-    if len(sides) % 2 == 0 or not sides[-1]:
-        raise UserError("'messages' must end with a message from the user")
-    texts = ["\n\n".join(side) for side in sides]
-    answers = [*(_answer_tokens(tokenizer, text) for text in texts[1::2]), []]
-    return list(map(_Turn, texts[::2], answers)), "\n\n".join(system)
-
-
-def _answer_tokens(tokenizer: common.Tokenizer, text: str) -> list[int]:
-    """Undo `_shown`, so that the model sees its earlier calls as calls."""
-    spans = re.split(r"\[calculator: ([^\[\]]{0,500}) = ([^\[\] ]+)\] ?", text)
-    parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
-    content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
-    return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
-
-
-def _read_prompts(model: Model, sampling: Sampling, body: Any) -> list[_Prompt]:
-    """A prompt is a string or token ids, and a request has one prompt or a list of them."""
-    source, size = _field(body, "prompt", str | list), model.tokenizer.vocab_size
-    is_several = isinstance(source, list) and source and isinstance(source[0], str | list)
-    prompts = []
-    for prompt in source[: _MAX_CHOICES + 1] if is_several else [source]:
-        if isinstance(prompt, str):
-            prompt = model.tokenizer.encode(prompt)
-        elif not (prompt and isinstance(prompt, list) and all(type(at) is int and 0 <= at < size for at in prompt)):
-            raise UserError(f"a prompt must be a string, or a list of token ids from 0 to {size - 1}")
-        prompts.append(_Prompt(_raw_prompt(model, sampling, prompt), len(prompt) * _field(body, "echo", bool, False)))
-    return prompts
-
-
-def _read_sampling(args: argparse.Namespace, body: Any, shortest: int) -> Sampling:
-    limit = _field(body, "max_tokens", int, args.max_tokens, (shortest, 2**31))
-    limit = _field(body, "max_completion_tokens", int, limit, (shortest, 2**31))
-    return Sampling(
-        min(limit, max(args.max_tokens, _MAX_REPLY)),
-        _field(body, "temperature", float | int, args.temperature, (0, 2)),
-        max(0, _field(body, "top_k", int, args.top_k, (-1, 2**31))),  # vLLM's clients send -1 for all
-        _field(body, "top_p", float | int, args.top_p, (0, 1)),
-        _field(body, "seed", int, _seed(args), (-(2**63), 2**64)) % 2**64,
-    )
-
-
-def _read_request(model: Model, args: argparse.Namespace, body: Any, is_chat: bool) -> _Request:
-    sampling = _read_sampling(args, body, shortest=1 if is_chat else 0)  # a completion may only score its prompt
-    if is_chat:
-        messages = _read_messages(model.tokenizer, _field(body, "messages", list))
-        tokens, dropped = _chat_prompt(model, sampling, *messages)
-        prompts, top = [_Prompt(tokens)], _field(body, "top_logprobs", int, 0, (0, _MAX_TOP))
-        has_logprobs = _field(body, "logprobs", bool, False) or top > 0
-    else:
-        prompts, dropped = _read_prompts(model, sampling, body), 0
-        has_logprobs = body.get("logprobs") is not None and body["logprobs"] is not False  # but 0 asks for them
-        top = _field(body, "logprobs", int, between=(0, _MAX_TOP)) if has_logprobs else 0
-    known = f"{'messages top_logprobs' if is_chat else 'prompt echo'} {_HONOURED} {_IGNORED}".split()
-    for name, value in body.items():
-        if name not in known and value not in (None, *_NEUTRAL.get(name, [])):
-            raise UserError(f"'{name}' is not supported with this value; leave it out")
-    stop = _field(body, "stop", str | list, []) or []  # some clients send "" for none
-    stops = [stop] if isinstance(stop, str) else stop
-    if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
-        raise UserError("'stop' takes up to 16 strings, none of them empty")
-    samples = _field(body, "n", int, 1, (1, _MAX_CHOICES))
-    if samples * len(prompts) > _MAX_CHOICES:
-        raise UserError(f"a request may ask for {_MAX_CHOICES} replies, counting 'n' for each prompt; split it")
-    stream = _field(body, "stream", bool, False)
-    stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return _Request(is_chat, prompts, samples, dropped, sampling, stops, has_logprobs, top, stream, stream_usage)
-
-
-# ======================================================================================================================
-# The server: running the model
-# ======================================================================================================================
-
-
-class _Choice:
-    """One of a request's replies. The model's thread tells the request's thread of it through `news`."""
-
-    def __init__(self, tokenizer: common.Tokenizer, request: _Request, index: int, news: queue.SimpleQueue) -> None:
-        place, sample = divmod(index, request.samples)
-        tokens, self.echoed = prompt = request.prompts[place]
-        sample += request.samples * request.prompts[:place].count(prompt)  # a repeated prompt gets new replies
-        self.request, self.index, self.news = request, index, news
-        self.row = common.Continuation(tokens, request.sampling, len(tokens), sample)
-        self.reader = _Reader(tokenizer, request.sampling.max_tokens, request.stops)
-        self.echo = tokenizer.decode(tokens[len(tokens) - self.echoed :])
-        self.logprobs: dict[str, Any] | None = None  # set before the last piece is sent
-        self.unwanted = False
-
-    def report(self, model: Model) -> None:
-        """Pass on what the latest step has added."""
-        pieces = list(self.reader.new_pieces(self.row.reply)) or [_Piece("", "length")]  # if max_tokens is 0
-        pieces[0], self.echo = pieces[0]._replace(text=self.echo + pieces[0].text), ""
-        if pieces[-1].finish:
-            self.row.done = True  # perhaps at a stop string
-            self.logprobs = _logprobs(model, self) if self.request.has_logprobs else None
-        self.news.put((self, pieces))
-
-
-def _logprobs(model: Model, choice: _Choice) -> dict[str, Any]:
-    """OpenAI's record of how likely the model finds each token that was echoed or written, at temperature 1."""
-    tokenizer, prompt, reply, top = model.tokenizer, choice.row.prompt, choice.row.reply, choice.request.top
-    tokens, first = prompt + reply.tokens[: choice.reader.count], len(prompt) - choice.echoed
-    losses, best, ids = common.score_tokens(model, tokens, _MAX_TOP)
-
-    def entry(token: int, logprob: float | None) -> dict[str, Any]:
-        data = _bytes(tokenizer, token)
-        is_text = data.decode(errors="ignore").encode() == data
-        name = data.decode() if is_text else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        return {"token": name, "logprob": logprob, "bytes": list(data)}
-
-    own = list(map(entry, tokens, [None, *(-losses).tolist()]))[first:]  # nothing predicts BOS
-    others = [[], *(list(map(entry, *pair)) for pair in zip(ids[:, :top].tolist(), best.tolist(), strict=True))][first:]
-    if choice.request.is_chat:
-        return {"content": [one | {"top_logprobs": rest} for one, rest in zip(own, others, strict=True)]}
-    shown = [_bytes(tokenizer, token) for token in prompt[min(first, 1) :]]
-    shown += [_shown(tokenizer, reply, at) for at in range(choice.reader.count)]
-    lengths = map(len, map(codecs.getincrementaldecoder("utf-8")("replace").decode, shown))
-    return {
-        "tokens": [one["token"] for one in own],
-        "token_logprobs": [one["logprob"] for one in own],
-        "top_logprobs": [
-            None if one["logprob"] is None else {each["token"]: each["logprob"] for each in [*rest, one]}
-            for one, rest in zip(own, others, strict=True)
-        ],
-        "text_offset": [0, *itertools.accumulate(lengths)][-1 - len(own) : -1],
-    }
-
-
-@contextlib.contextmanager
-def _failure_ends(choices: list[_Choice]) -> Iterator[None]:
-    """The model's thread must outlive any failure, and tell those that it hit."""
-    try:
-        yield
-    except Exception as error:
-        common.log(traceback.format_exc())
-        for choice in choices:
-            choice.row.done = True
-            choice.news.put(RuntimeError(f"generation failed: {error}"))
-
-
-def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Choice] | None]) -> None:
-    """Decode all the choices that arrive, until None does. Between steps, those that wait join those that run."""
-    decoder = common.Decoder(model, reserve=reserve)
-    waiting: list[_Choice] = []
-    running: list[_Choice] = []
-    while True:
-        while not (waiting or running) or not arrivals.empty():
-            if (choices := arrivals.get()) is None:
-                return
-            waiting += choices
-        with _failure_ends(running):
-            for choice in waiting[:]:
-                # Every request may run one choice. Further ones leave most of the batch to other requests.
-                has_one = any(other.request is choice.request for other in running)
-                if len(running) >= (_MAX_REQUESTS // 4 if has_one else _MAX_REQUESTS):
-                    continue
-                if not decoder.has_room(choice.row):
-                    break
-                waiting.remove(choice)
-                running.append(choice)
-                if not choice.row.done:
-                    decoder.join(choice.row)
-            if decoder.running:
-                decoder.shrink()
-                decoder.step()
-            for choice in running:
-                with _failure_ends([choice]):  # scoring one long reply may run out of memory
-                    choice.report(model)
-                choice.row.done |= choice.unwanted
-        waiting = [choice for choice in waiting if not choice.unwanted]
-        running = [choice for choice in running if not choice.row.done]
-
-
-# ======================================================================================================================
-# The server: HTTP
-# ======================================================================================================================
-
-
-class _Server(ThreadingHTTPServer):
-    """A thread for each connection, and one that runs the model. That one never waits on a client."""
-
-    request_queue_size = 128
-
-    def __init__(self, model: Model, args: argparse.Namespace) -> None:
-        self.model, self.args, self.started = model, args, int(time.time())
-        self.places = threading.Semaphore(_MAX_REQUESTS)
-        self.arrivals: queue.SimpleQueue[list[_Choice] | None] = queue.SimpleQueue()
-        try:
-            super().__init__((args.host, args.port), _Handler)
-        except (OSError, OverflowError) as error:
-            raise UserError(f"cannot listen on {args.host}:{args.port}: {error}. Change --host or --port.") from None
-
-    def serve_forever(self, poll_interval: float = 0.5) -> None:
-        with ThreadPoolExecutor(1) as worker:
-            worker.submit(_run_model, self.model, max(self.args.max_tokens, _MAX_REPLY), self.arrivals)
-            try:
-                super().serve_forever(poll_interval)
-            finally:
-                self.arrivals.put(None)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = _PATIENCE
-
-    def handle(self) -> None:
-        with contextlib.suppress(OSError):  # the client has left or stalled
-            super().handle()
-            # Closing with a refused body unread would reset the connection, and the client would miss the refusal.
-            self.connection.shutdown(socket.SHUT_WR)
-            for _ in range(64):
-                self.rfile.read(_MAX_BODY)
-
-    def send(self, status: int, kind: str, body: str = "", dropped: int = 0) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", f"{kind}; charset=utf-8")
-        self.send_header("X-Frame-Options", "DENY")
-        if dropped:
-            self.send_header("X-Dropped-Turns", str(dropped))
-        if body:
-            self.send_header("Content-Length", str(len(body.encode())))
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    def send_json(self, record: dict[str, Any], status: int = 200, dropped: int = 0) -> None:
-        self.send(status, "application/json", json.dumps(record), dropped)
-
-    def send_events(self, *records: dict[str, Any]) -> None:
-        self.wfile.write("".join(f"data: {json.dumps(record)}\n\n" for record in records).encode())
-
-    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        self.send_json(_error(code, message), code)
-
-    def refusal(self) -> tuple[int, str] | None:
-        """What can be held against a request before its body is read."""
-        args, host, length = self.server.args, self.headers.get("Host", ""), self.headers.get("Content-Length", "")
-        if self.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
-            return 403, "requests from another site's pages are refused"
-        # Another site can point its own name at this address, and then pass for the same origin. It lacks the key.
-        if not args.api_key and not re.fullmatch(r"(localhost|[\d.]+|\[[\da-f:]+\])(:\d+)?", host.lower()):
-            return 403, "reach this server as localhost or by its IP address, or start it with --api-key"
-        given, wanted = self.headers.get("Authorization", ""), f"Bearer {args.api_key}"
-        is_page = self.path.partition("?")[0] == "/"
-        if args.api_key and not is_page and not hmac.compare_digest(given.encode(), wanted.encode()):
-            return 401, "the API key is missing or wrong"
-        if self.command == "GET":
-            return None
-        if self.headers.get_content_type() != "application/json":
-            return 415, "send the body with Content-Type: application/json"
-        if not re.fullmatch("[0-9]{1,18}", length):
-            return 411, "send the body with a Content-Length"
-        return (413, f"the body is larger than {_MAX_BODY} bytes") if int(length) > _MAX_BODY else None
-
-    def read_body(self) -> Any:
-        try:
-            return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"the body is not valid JSON: {error}") from None
-
-    def do_GET(self) -> None:
-        if refusal := self.refusal():
-            return self.send_error(*refusal)
-        try:
-            self.route(self.server.model, self.server.args)
-        except UserError as error:
-            self.send_error(400, str(error))
-
-    do_POST = do_GET
-
-    def route(self, model: Model, args: argparse.Namespace) -> None:
-        card = {"id": "jaxchat", "object": "model", "created": self.server.started, "owned_by": "jaxchat"}
-        match self.command, self.path.partition("?")[0]:
-            case "GET", "/":
-                self.send(200, "text/html", string.Template(_PAGE).substitute(vars(args)))
-            case "GET", "/v1/models":
-                self.send_json({"object": "list", "data": [card]})
-            case "GET", "/v1/models/jaxchat":
-                self.send_json(card)
-            case "POST", "/v1/chat/completions" | "/v1/completions" as path:
-                self.complete(_read_request(model, args, self.read_body(), is_chat="chat" in path))
-            case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
-                self.send_json({"bos_token": "<|bos|>", "eos_token": "<|bos|>"})
-            case "POST", "/tokenize":
-                text, tokenizer = _field(self.read_body(), "prompt", str), model.tokenizer
-                self.send_json({"tokens": [tokenizer.special.bos] if text == "<|bos|>" else tokenizer.encode(text)})
-            case _:
-                self.send_error(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
-
-    def complete(self, request: _Request) -> None:
-        """Hand a request to the model, and relay its replies."""
-        server, news = self.server, queue.SimpleQueue[Any]()
-        count = len(request.prompts) * request.samples
-        choices = [_Choice(server.model.tokenizer, request, index, news) for index in range(count)]
-        if not server.places.acquire(blocking=False):
-            return self.send_error(429, f"{_MAX_REQUESTS} requests are already in the queue; try again soon")
-        try:
-            server.arrivals.put(choices)
-            whole = self.relay(request, choices, news)
-        except RuntimeError as error:
-            return self.send_events(_error(500, str(error))) if request.stream else self.send_error(500, str(error))
-        finally:
-            for choice in choices:
-                choice.unwanted = True
-            server.places.release()  # before the reply ends, so that the client's next request finds the place free
-        if not request.stream:
-            return self.send_json(whole, dropped=request.dropped)
-        if request.stream_usage:
-            self.send_events(whole | {"choices": []})
-        self.wfile.write(b"data: [DONE]\n\n")
-
-    def receive(self, news: queue.SimpleQueue) -> tuple[_Choice, list[_Piece]]:
-        """The next pieces of any choice, for as long as the client is there."""
-        readable = select.poll()
-        readable.register(self.connection, select.POLLIN)
-        while not readable.poll(0) or self.connection.recv(4096):
-            with contextlib.suppress(queue.Empty):
-                if isinstance(item := news.get(timeout=0.1), Exception):
-                    raise item
-                return item
-        raise ConnectionAbortedError
-
-    def relay(self, request: _Request, choices: list[_Choice], news: queue.SimpleQueue) -> dict[str, Any]:
-        """Wait for all the choices, streaming them if that was asked for, and return the whole response."""
-        kind = "chat.completion" + ".chunk" * request.stream if request.is_chat else "text_completion"
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": "jaxchat"}
-
-        def record(choice: _Choice, text: str, finish: str | None, has_role: bool) -> dict[str, Any]:
-            message = {"role": "assistant", "content": text} if has_role else {"content": text}
-            said = {"delta" if request.stream else "message": message} if request.is_chat else {"text": text}
-            return {"index": choice.index, **said, "logprobs": finish and choice.logprobs, "finish_reason": finish}
-
-        if request.stream:
-            self.send(200, "text/event-stream", dropped=request.dropped)
-        texts: list[list[str]] = [[] for _ in choices]
-        finished: dict[int, dict[str, Any]] = {}
-        while len(finished) < len(choices):
-            choice, pieces = self.receive(news)
-            events, so_far = [], texts[choice.index]
-            for text, finish in pieces:
-                events.append(head | {"choices": [record(choice, text, finish, has_role=not so_far)]})
-                so_far.append(text)
-            if request.stream:
-                self.send_events(*events)
-            if finish:
-                finished[choice.index] = record(choice, "".join(so_far), finish, has_role=True)
-        read = sum(len(prompt.tokens) for prompt in request.prompts)
-        written = sum(choice.reader.count for choice in choices)
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return head | {"choices": [finished[index] for index in sorted(finished)], "usage": usage}
-
-
-def _error(status: int, message: str | None) -> dict[str, Any]:
-    kind = "server_error" if status == 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": HTTPStatus(status).name.lower()}}
-
-
-def _serve(model: Model, args: argparse.Namespace) -> None:
-    with _Server(model, args) as server:
-        url = f"http://{args.host}:{server.server_port}"
-        common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
-        server.serve_forever()
-
-
-_PAGE = r"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>jaxchat</title><link rel="icon" href="data:,">
-<meta name="viewport" content="width=device-width, initial-scale=1, interactive-widget=resizes-content">
-<style>
-  :root { color-scheme: light dark; --accent: #2f6f62; --hint: light-dark(#5f625f, #aeb3af) }
-  body { margin: 0 auto; max-width: 46rem; height: 100dvh; display: flex; flex-direction: column;
-    font: 1rem/1.55 system-ui, sans-serif; background: light-dark(#fbfaf7, #191b1a) }
-  header, footer { padding: .8rem 1rem; display: flex; flex-direction: column; gap: .5rem }
-  .row { display: flex; gap: .5rem; align-items: center }
-  [hidden], .notice:empty { display: none }
-  h1 { flex: 1; margin: 0; font-size: 1.2rem }
-  main { flex: 1; overflow-y: auto; padding: 0 1rem; display: flex; flex-direction: column; gap: .9rem }
-  main:empty::before { content: "Ask something. A small model is often wrong."; margin: auto; color: var(--hint) }
-  ::placeholder, label { color: var(--hint); opacity: 1 }
-  p { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
-  .user { align-self: end; max-width: 80%; padding: .5rem .9rem; border-radius: 1rem; background: #8882 }
-  main[aria-busy=true] .assistant:last-child:empty::before { content: "…" }
-  .notice { font-size: .9rem; color: light-dark(#94530c, #e0aa66) }
-  .notice::first-letter { text-transform: uppercase }
-  textarea, input, button { font: inherit; padding: .55rem .9rem; border: 1px solid #8886; border-radius: .8rem;
-    background: none; min-width: 0 }
-  #box, #key { flex: 1; resize: none; field-sizing: content; max-height: 30dvh }
-  button { cursor: pointer; flex: none }
-  #send { border-color: var(--accent); background: var(--accent); color: white; align-self: end }
-  #settings { font-size: .85rem; flex-wrap: wrap }
-  #settings :is(input, button) { padding: .2rem .4rem; width: 3.8rem; box-sizing: border-box }
-  #action { margin-left: auto; width: 3.8rem; height: 2rem }  /* fixed, or Send would move in a double click */
-</style>
-<header><div class="row"><h1>jaxchat</h1><button id="fresh">New chat</button></div></header>
-<main id="log"></main>
-<footer><p id="notice" class="notice" role="alert"></p>
-  <form id="login" class="row" hidden><input id="key" type="password" placeholder="API key" aria-label="API key">
-    <button>Use key</button></form>
-  <form id="form" class="row">
-    <textarea id="box" rows="1" placeholder="Message" aria-label="Message" autofocus></textarea>
-    <button id="send">Send</button></form>
-  <div id="settings" class="row">
-    <label>Temperature
-      <input id="heat" form="form" type="number" min="0" max="2" step="any" placeholder="$temperature"></label>
-    <label title="The longest reply, in tokens">Length
-      <input id="limit" form="form" type="number" min="1" placeholder="$max_tokens"></label>
-    <div id="action"><button id="halt" hidden>Stop</button><button id="retry" hidden>Retry</button></div></div></footer>
-<script>
-const fields = [box, key, heat, limit], DOWN = "The server cannot be reached. Check that it is running, then retry.";
-let turns = [], running = null;  // a turn is {question, answer, finish, dropped}
-function save() {
-  try { sessionStorage.jaxchat = JSON.stringify({turns, values: fields.map(field => field.value)}); } catch {}
-}
-let followed = 0;  // where `update` last left the log
-function update(change) {  // the log follows a reply until it is scrolled up, and again once it is back at its end
-  const follows = log.scrollTop >= Math.min(followed, log.scrollHeight - log.clientHeight - 4);
-  change();
-  [halt.hidden, log.ariaBusy] = [!running, !!running];
-  retry.hidden = !!running || !turns.length || !!turns.at(-1).finish;
-  if (follows) log.scrollTop = log.scrollHeight;
-  followed = follows ? log.scrollTop : Infinity;
-  save();
-}
-const line = (className, textContent, ariaLive = null) =>
-  Object.assign(document.createElement("p"), {className, textContent, ariaLive});
-const draw = (message = "") => update(() => {
-  notice.textContent = message;
-  log.replaceChildren(...turns.flatMap((turn, at) => [
-    turns[at - 1]?.dropped && !turn.dropped && line("notice", "The turns above no longer fit the context."),
-    line("user", turn.question), line("assistant", turn.answer, "polite"),
-    !turn.answer && turns[at + 1] && line("notice", "This question got no reply, so the model no longer sees it."),
-    turn.finish == "length" && line("notice", "The reply was cut at the length limit.")]).filter(Boolean));
-});
-async function call(path, options) {
-  const Authorization = "Bearer " + key.value.trim().replace(/[^!-~]/g, "?");
-  const response = await fetch(path, {headers: {"Content-Type": "application/json", Authorization}, ...options});
-  const {status} = response;
-  login.hidden = status != 401;
-  if (response.ok) return response;
-  if (status == 401) {
-    key.focus();
-    throw {text: key.value ? "That API key is wrong." : "Enter the API key."};
-  }
-  const body = await response.json().catch(() => null);  // a proxy's errors are not JSON
-  throw {status, text: body?.error?.message ?? "The server did not answer (error " + status + "). Retry in a moment."};
-}
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done;) {
-    const lines = (rest + chunk.value).split("\n\n");
-    rest = lines.pop();
-    for (const line of lines) { if (line == "data: [DONE]") return; yield JSON.parse(line.slice(6)); }
-  }
-  throw {text: "The connection was lost before the reply ended."};
-}
-async function ask(turn) {
-  const earlier = turns.slice(0, -1).filter(other => other.answer && !other.dropped);
-  const messages = [...earlier.flatMap(other => [other.question, other.answer]), turn.question]
-    .map((content, at) => ({role: at % 2 ? "assistant" : "user", content}));
-  const settings = {temperature: heat.valueAsNumber, max_tokens: limit.valueAsNumber};  // an empty one is sent as null
-  const body = JSON.stringify({messages, stream: true, ...settings});
-  const response = await call("v1/chat/completions", {method: "POST", signal: running.signal, body});
-  for (const other of earlier.slice(0, +response.headers.get("X-Dropped-Turns"))) other.dropped = true;
-  turn.answer = "";
-  draw();
-  for await (const {choices, error} of events(response)) {
-    if (error) throw {text: error.message};
-    turn.answer += choices[0].delta.content;
-    turn.finish = choices[0].finish_reason;
-    update(() => log.lastChild?.append(choices[0].delta.content));
-  }
-}
-async function answer() {
-  const turn = turns.at(-1), {signal} = running = new AbortController();
-  followed = 0;
-  draw();
-  const failure = await ask(turn).catch(error => signal.aborted ? {text: "Stopped."} : error);
-  if ([400, 413].includes(failure?.status) && !turn.answer && turns.pop())  // it needs editing, so it goes back
-    box.value = turn.question + (box.value && "\n\n" + box.value);
-  running = null;
-  draw(failure && signal.reason != "new chat" ? failure.text ?? DOWN : "");
-}
-const checkKey = () => call("v1/models").then(() => { draw(); box.focus(); }, error => draw(error.text ?? DOWN));
-const onClick = (button, act) => button.onclick = event => { if (event.detail < 2) act(); box.focus(); };
-onClick(halt, () => running?.abort());
-onClick(retry, () => running || form.reportValidity() && answer());
-onClick(fresh, () => { running?.abort("new chat"); turns = []; draw(); });
-send.onclick = () => box.focus();
-login.onsubmit = event => { event.preventDefault(); checkKey(); };
-form.onsubmit = event => {
-  event.preventDefault();
-  if (running || !box.value.trim()) return;
-  turns.push({question: box.value.trim(), answer: ""});
-  box.value = "";
-  answer();
-};
-box.onkeydown = event => {
-  if (event.key != "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  form.requestSubmit();
-};
-onkeydown = event => { if (event.key == "Escape" && !event.isComposing) running?.abort(); };
-oninput = save;
-try {
-  const saved = JSON.parse(sessionStorage.jaxchat);
-  turns = saved.turns;
-  fields.forEach((field, at) => field.value = saved.values[at]);
-} catch {}  // a first visit, or a browser that stores nothing
-draw();
-checkKey();
-</script></html>
-"""
-
-# ======================================================================================================================
-# Command line
-# ======================================================================================================================
+@common.stage
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    if args.serve:
+        serve = common.load_tool("serve", "--serve, with its page tools/chat.html,")
+        serve.check_setup(args)
+    checkpoint = common.load_checkpoint(args.parent)
+    questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
+    if not args.raw and not all(question.strip() for question in questions):
+        raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
+    common.start_jax()
+    model = common.load_model(checkpoint, args.dtype)
+    if args.serve:
+        return serve.serve(model, args, serve.Terminal(_raw_prompt, _chat_prompt, _shown, _bytes))
+    if not questions:
+        return _converse(model, args)
+    history: list[_Turn] = []
+    for question in questions:
+        if len(questions) > 1:
+            print(f"> {question}", flush=True)
+        history = _answer(model, args, history, question)
 
 
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.Parser(__doc__)
     parser.flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
-    parser.add_argument("--raw", action="store_true", help="continue the text, with no chat format")
+    parser.switch("--raw", "continue the text, with no chat format")
     parser.flag("--temperature", common.at_least(0, float), 0.6, "0 always takes the likeliest token")
     parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
     parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens, up to this probability")
     parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
     parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
     common.add_device_flags(parser, hosts=False)
-    parser.add_argument("--serve", action="store_true", help="serve a chat page and OpenAI's API")
+    parser.switch("--serve", "serve a chat page and OpenAI's API")
     parser.flag("--host", str, "127.0.0.1", "the address to serve on")
     parser.flag("--port", common.at_least(0), 8000, "the port to serve on; 0 for any free one")
     parser.add_argument(
@@ -810,31 +206,9 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.serve and (args.prompt or args.raw):
         parser.error("--serve goes with neither -p nor --raw")
-    if args.serve and args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
-        parser.error("the API key must be one or more ASCII characters, with no spaces")
     if args.top_p > 1:
         parser.error("--top-p is a probability, from 0 to 1")
     return args
-
-
-@common.stage
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parse_args(argv)
-    checkpoint = common.load_checkpoint(args.parent)
-    questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
-    if not args.raw and not all(question.strip() for question in questions):
-        raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
-    common.start_jax()
-    model = common.load_model(checkpoint, args.dtype)
-    if args.serve:
-        return _serve(model, args)
-    if not questions:
-        return _converse(model, args)
-    history: list[_Turn] = []
-    for question in questions:
-        if len(questions) > 1:
-            print(f"> {question}", flush=True)
-        history = _answer(model, args, history, question)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,23 @@ The recipe, to read first
     5. Sampling         drawing tokens, with a key/value cache and a calculator
 The machine, for those who tune speed
     6. Devices          the mesh, the hosts, and how weights and rows are spread over them
-    7. Kernels          attention, and what else differs between a TPU, a GPU and a CPU
+    7. Kernels          fast twins of the recipe's plain code, for a TPU, a GPU and a CPU
     8. Batched inference
 The plumbing, for those with a fault to find
     9. Tokenizer   10. Rows   11. Checkpoints   12. Runs   13. Files   14. Tasks   15. Command line
+    16. Earlier releases
 
-Axes: B rows, T positions, S cached positions, D width, H query heads, K key/value heads, C channels of a head,
-V vocabulary. Matrices are (out, in).
+Axes: B rows (the sequences of a batch), T positions, S cached positions, D width, H query heads, K key/value heads,
+C channels of a head, V vocabulary. Matrices are (out, in), as in torch.
+
+The recipe passes `devices` down to these helpers, which you can read as the plain code beside them:
+    _matmul, _to_heads, _from_heads    x @ weight.T, with the heads split off or joined
+    _look_up(table, ids, dtype)        table[ids]
+    attend                             `_plain_attention`, with no cache
+    _recomputed(f), _rematerialized(f) f, but storing less for the backward pass
+    _map_matrices(f, tree)             f of each matrix
+    _sum_in_chunks                     (losses * batch.weights).sum()
+    _sum_over_devices                  each device takes its own rows, and their results are added up
 """
 
 from __future__ import annotations
@@ -24,7 +34,6 @@ import ast
 import base64
 import bisect
 import contextlib
-import csv
 import fcntl
 import functools
 import gzip
@@ -41,7 +50,6 @@ import re
 import shutil
 import signal
 import statistics
-import string
 import sys
 import threading
 import time
@@ -50,7 +58,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from decimal import Decimal
@@ -86,11 +94,11 @@ Params = dict[str, Any]  # a pytree of arrays, laid out by `param_specs`
 class Config:
     """The model, as data. Give a new field a default: checkpoints that lack the field take it."""
 
-    depth: int
+    depth: int  # layers
     width: int
     heads: int
-    kv_heads: int
-    context: int
+    kv_heads: int  # fewer than `heads` for grouped-query attention
+    context: int  # in tokens
     vocab_size: int
     window_pattern: str  # Short and Long attention windows, repeated over the layers
     short_window: int = 0  # in tokens; 0 for a quarter of the context, rounded up to a multiple of 128
@@ -101,28 +109,14 @@ class Config:
     smear_channels: int = 24  # how many channels the smear's gate reads
     value_gate_channels: int = 12
     value_gate_scale: float = 3.0
-    value_embeddings: bool = True
-    smear: bool = True
-    backout: bool = True
-    x0: bool = True
+    value_embeddings: bool = True  # add an embedding of the token to attention's values; see `_attention`
+    smear: bool = True  # add some of the previous token's embedding; see `_embed`
+    backout: bool = True  # subtract the middle layer's output at the end; see `forward`
+    x0: bool = True  # add the token's embedding back before each layer; see `_mix`
     optimizer: str = "muon"  # of the layers' matrices; or "adamw"
 
     def __post_init__(self) -> None:
-        if not re.fullmatch("[SL]+", self.window_pattern):
-            raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {self.window_pattern!r}")
-        if self.heads % self.kv_heads:
-            raise UserError(f"--kv-heads {self.kv_heads} must divide the {self.heads} query heads")
-        gates = max(self.smear * self.smear_channels, self.value_embeddings * self.value_gate_channels)
-        if self.width % (2 * self.heads) or self.width < gates:
-            raise UserError(
-                f"the head size must be even and the width at least {gates}, which the gates read; change --head-dim"
-            )
-        if round(self.mlp_ratio * self.width) < 1 or min(self.smear_channels, self.value_gate_channels) < 1:
-            raise UserError("the MLP and the gates need at least one channel each; --without drops a part of the model")
-        if self.rotary_base < 1:
-            raise UserError(f"--rotary-base must be at least 1, not {self.rotary_base}")
-        if self.optimizer not in ("muon", "adamw"):
-            raise UserError(f"the optimizer is muon or adamw, not {self.optimizer!r}")
+        _check_config(self)
 
     @property
     def head_dim(self) -> int:
@@ -140,16 +134,16 @@ class Spec(NamedTuple):
     """One parameter. Its initial values, optimizer, sharding and place in checkpoints all follow from this."""
 
     shape: tuple[int, ...]
-    group: str  # in `_make_optimizer`
-    init: str = "zeros"  # or "ones", "normal" (mean, deviation), "uniform" (low, high), "linspace" (first, last)
-    values: tuple[float, float] = (0, 0)
+    group: str  # which of `_make_optimizer`'s groups trains it
+    init: str = "zeros"  # or "ones", "normal", "uniform" or "linspace"
+    values: tuple[float, float] = (0, 0)  # the mean and std, the low and high, or the first and last
 
 
 def param_specs(config: Config) -> Params:
     """The parameters' pytree, with a `Spec` in place of each array."""
-    D, V = config.width, round_up(config.vocab_size, 64)
+    D, V = config.width, round_up(config.vocab_size, 64)  # the vocabulary is padded, for speed
     kv_width, mlp_width = config.kv_heads * config.head_dim, round(config.mlp_ratio * D)
-    s = math.sqrt(3 / D)  # uniform in +-s has a deviation of 1 / sqrt(D)
+    s = math.sqrt(3 / D)  # uniform in +-s has a std of 1 / sqrt(D)
     tables = {"wte": Spec((V, D), "wte", "normal", (0, 0.8))}
     layers = []
     for index in range(config.depth):
@@ -217,12 +211,16 @@ def count_params(config: Config, *groups: str) -> int:
 
 def flops_per_token(config: Config) -> int:
     """Forward and backward, counted as nanochat counts them."""
-    in_products = count_params(config, "matrix", "lm_head") + config.smear * config.smear_channels
-    return 6 * in_products + 12 * config.width * sum(min(window, config.context) for window in config.windows)
+    in_matmuls = count_params(config, "matrix", "lm_head") + (config.smear_channels if config.smear else 0)
+    attended = sum(min(window, config.context) for window in config.windows)
+    return 6 * in_matmuls + 12 * config.width * attended
+
+
+_KV = tuple[Array, Array]  # a layer's keys and values
 
 
 class Cache(NamedTuple):
-    """What later positions need from earlier ones."""
+    """The key/value cache: what later positions need from earlier ones."""
 
     tokens: Array  # (B, S)
     keys: list[Array]  # (B, K, S, C) for each layer
@@ -242,7 +240,7 @@ class _Inputs(NamedTuple):
 
 
 def _linear(devices: Devices, x: Array, weight: Array) -> Array:
-    return _product(devices, "...i,oi->...o", x, weight)
+    return _matmul(devices, "...i,oi->...o", x, weight)
 
 
 def _inverse_rms(x: Array) -> Array:
@@ -269,7 +267,7 @@ def _rotary(config: Config, x: Array, positions: Array) -> Array:
 
 @jax.named_scope("embed")
 def _embed(config: Config, params: Params, inputs: _Inputs) -> Array:
-    dtype = params["layers"][0]["q"].dtype
+    dtype = params["layers"][0]["q"].dtype  # activations take the matrices' dtype
     tokens = jnp.concatenate([inputs.previous[:, :1], inputs.tokens], axis=1)  # (B, 1 + T)
     embeddings = _norm(_look_up(params["tables"]["wte"], tokens, dtype))
     x, before = embeddings[:, 1:], embeddings[:, :-1]
@@ -287,10 +285,43 @@ def _mix(config: Config, params: Params, index: int, x: Array, x0: Array) -> Arr
     return x.astype(x0.dtype)
 
 
+def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
+    """softmax(q k^T) v, where a position sees itself and the `window` positions before it.
+
+    q is (B, H, T, C), k and v are (B, K, S, C), and `distance` (B or 1, T, S) is how far back each key lies.
+    """
+    B, H, T, C = q.shape
+    K, S = k.shape[1:3]
+    q = q.reshape(B, K, -1, C)  # the H / K query heads that share a key/value head lie end to end
+    scores = jnp.einsum("bktc,bksc->bkts", q, k, preferred_element_type=jnp.float32)
+    visible = ((distance >= 0) & (distance <= window))[:, None, None]  # causal, and within the window
+    scores = jnp.where(visible, scores.reshape(B, K, H // K, T, S), -jnp.inf).reshape(B, K, -1, S)
+    exps = jnp.exp(scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    y = jnp.einsum("bkts,bksc->bktc", exps.astype(v.dtype), v, preferred_element_type=jnp.float32)
+    y = y / exps.sum(axis=-1, keepdims=True)  # the softmax's division comes last, where there are fewer numbers
+    return y.astype(v.dtype).reshape(B, H, T, -1)
+
+
+def _attend_in_layer(
+    devices: Devices, inputs: _Inputs, index: int, q: Array, k: Array, v: Array, window: int, dtype: Any
+) -> tuple[Array, _KV]:
+    """Attention over these tokens, and over layer `index` of the cache if there is one; and all the keys and values."""
+    q = q / math.sqrt(q.shape[-1])
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    if not inputs.cache:
+        return attend(devices, q, k, v, window), (k, v)  # `_plain_attention`, by the device's fastest kernel
+    B, K = k.shape[:2]
+    slots = jnp.arange(B)[:, None, None], jnp.arange(K)[:, None], inputs.positions[:, None]  # row, head, position
+    k = inputs.cache.keys[index].at[slots].set(k, mode="drop")
+    v = inputs.cache.values[index].at[slots].set(v, mode="drop")
+    distance = inputs.positions[:, :, None] - jnp.arange(k.shape[2])
+    return _plain_attention(q, k, v, distance, window), (k, v)
+
+
 @jax.named_scope("attention")
 def _attention(
     config: Config, devices: Devices, params: Params, index: int, x: Array, inputs: _Inputs
-) -> tuple[Array, tuple[Array, Array]]:
+) -> tuple[Array, _KV]:
     """The layer's output, and its keys and values for the cache."""
     layer = params["layers"][index]
     q, k, v = (_to_heads(devices, x, layer[name], config.head_dim) for name in "qkv")  # (B, H or K, T, C)
@@ -299,7 +330,8 @@ def _attention(
     if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
         strength = config.value_gate_scale * _gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
         embedding = _look_up(params["tables"][f"value_{index}"], inputs.tokens, v.dtype)
-        v = v + (strength[..., None] * embedding.reshape(*strength.shape, -1)).swapaxes(1, 2)
+        gated = strength[..., None] * embedding.reshape(*strength.shape, -1)  # (B, T, K, C)
+        v = v + gated.swapaxes(1, 2)
     y, kv = _attend_in_layer(devices, inputs, index, q, k, v, config.windows[index], layer["q"].dtype)
     return _from_heads(devices, y, layer["attn_proj"]), kv
 
@@ -316,7 +348,7 @@ def _mlp(devices: Devices, layer: Params, x: Array) -> Array:
 
 def _layer(
     config: Config, devices: Devices, index: int, params: Params, x: Array, x0: Array, inputs: _Inputs
-) -> tuple[Array, tuple[Array, Array]]:
+) -> tuple[Array, _KV]:
     x = _mix(config, params, index, x, x0)
     attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
     x = x + attended
@@ -336,9 +368,10 @@ def forward(
 
     `past` is a cache and the position (B,) at which each row carries on from it. What the cache holds from there on is
     ignored, so rows may differ in length, and one prefix may be continued in several ways.
-    `embeddings` gives, by table, the (B, T, ...) rows to use in place of looking the tokens up.
+    `embeddings` gives, by table, the (B, T, ...) vectors to use in place of looking the tokens up. No stage uses it.
     """
-    params, inputs = _with_embeddings(params, embeddings), _locate(tokens, past)
+    params = _with_embeddings(params, embeddings)
+    inputs = _locate(tokens, past)
     x = x0 = _embed(config, params, inputs)
     layer = _rematerialized(_layer) if devices.remat else _layer
     kvs = []
@@ -374,7 +407,7 @@ class Batch(NamedTuple):
 
 @jax.named_scope("head")
 def logits(config: Config, lm_head: Array, hidden: Array, dtype: Any = jnp.float32) -> Array:
-    """Float32 logits (..., V), without the vocabulary's padding. `dtype` is that of the product."""
+    """Float32 logits (..., V), without the vocabulary's padding. `dtype` is that of the matmul."""
     scores = jnp.einsum("...d,vd->...v", hidden, lm_head[: config.vocab_size], preferred_element_type=dtype)
     scores = scores.astype(jnp.float32)
     if config.soft_cap:
@@ -396,9 +429,9 @@ def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array)
 
 
 def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
-    """One microbatch's share of the step's loss. If you add a term here, scale it by `batch.weights.sum()`.
+    """One microbatch's share of the step's loss. The logits are made in chunks, as all of them would fill memory.
 
-    The tokens' losses are taken in chunks, as all the logits at once would fill memory.
+    `batch.weights` are already divided by the step's count of targets, so scale a term that you add by their sum.
     """
     hidden, _ = forward(config, devices, params, batch.inputs)
     return _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
@@ -418,16 +451,17 @@ _POLAR_EXPRESS = (
 )
 
 
-def _length(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
-    """The Frobenius norm of each matrix, or the length along one axis."""
+def _l2_norm(x: Array, axis: int | tuple[int, int] = (-2, -1)) -> Array:
+    """The Frobenius norm of each matrix, or the norm along one axis."""
     return jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(axis=axis, keepdims=True))
 
 
 def _orthogonalize(x: Array) -> Array:
-    """Nearly the closest orthogonal matrix to each of a stack (N, rows, columns)."""
+    """Nearly the closest orthogonal matrix to each of a stack (N, rows, columns), by Newton-Schulz iteration."""
     dtype, (rows, columns) = x.dtype, x.shape[1:]
-    x = x * (_length(x) / math.sqrt(rows) / jnp.maximum(_length(x, -1), 1e-6))  # rows of equal length converge sooner
-    x = (x / (1.01 * _length(x) + 1e-6)).astype(dtype)  # no singular value may start above 1
+    typical_row = _l2_norm(x) / math.sqrt(rows)
+    x = x * (typical_row / jnp.maximum(_l2_norm(x, -1), 1e-6))  # rows of equal norm converge sooner
+    x = (x / (1.01 * _l2_norm(x) + 1e-6)).astype(dtype)  # no singular value may start above 1
     for a, b, c in _POLAR_EXPRESS:
         gram = x.mT @ x if rows > columns else x @ x.mT  # the smaller of the two
         polynomial = b * gram + c * (gram @ gram)
@@ -443,7 +477,8 @@ class _MuonState(NamedTuple):
 def muon(learning_rate: optax.ScalarOrSchedule, dtype: str = "float32") -> optax.GradientTransformationExtraArgs:
     """Muon, with NorMuon's variance scaling (arXiv 2510.05491) and cautious weight decay (arXiv 2510.12402).
 
-    A weight's last two axes are its matrix. `update` takes `momentum` and `weight_decay` as keywords.
+    It steps along the orthogonalized momentum. A weight's last two axes are its matrix, as (out, in).
+    `update` takes `momentum` and `weight_decay` as keywords.
     """
     if callable(learning_rate):
         return optax.chain(muon(1.0, dtype), optax.scale_by_schedule(learning_rate))
@@ -466,19 +501,20 @@ def muon(learning_rate: optax.ScalarOrSchedule, dtype: str = "float32") -> optax
         def blend(old: Array, gradient: Array) -> Array:
             return momentum * old + (1 - momentum) * gradient
 
-        def to_full_length(x: Array) -> Array:
+        def to_full_norm(x: Array) -> Array:
             """The norm that a truly orthogonal matrix would have."""
-            return x * (math.sqrt(min(x.shape[-2:])) / jnp.maximum(_length(x), 1e-6))
+            return x * (math.sqrt(min(x.shape[-2:])) / jnp.maximum(_l2_norm(x), 1e-6))
 
         def change(x: Array, variance: Array, weight: Array | float = 0.0) -> Array:
             u = x * lax.rsqrt(jnp.maximum(variance, 1e-10))  # NorMuon evens out the neurons, and keeps the norm
-            u = u * (_length(x) / jnp.maximum(_length(u), 1e-10))
-            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # only where the update shrinks it too
-            return -learning_rate * math.sqrt(max(1, x.shape[-2] / x.shape[-1])) * (u + decay)
+            u = u * (_l2_norm(x) / jnp.maximum(_l2_norm(u), 1e-10))
+            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # cautious: only where u shrinks it too
+            tall_scale = math.sqrt(max(1, x.shape[-2] / x.shape[-1]))  # more outputs than inputs take a larger step
+            return -learning_rate * tall_scale * (u + decay)
 
         average = jax.tree.map(blend, state.momentum, updates)
         nesterov = jax.tree.map(lambda old, gradient: blend(old, gradient).astype(dtype), average, updates)
-        direction = jax.tree.map(to_full_length, _map_matrices(_orthogonalize, nesterov))
+        direction = jax.tree.map(to_full_norm, _map_matrices(_orthogonalize, nesterov))
         variance = jax.tree.map(lambda old, x: 0.9 * old + 0.1 * mean_square(x), state.variance, direction)
         trees = (direction, variance) if params is None else (direction, variance, params)
         return jax.tree.map(change, *trees), _MuonState(average, variance)
@@ -492,10 +528,10 @@ REFERENCE_BATCH = 2**19  # tokens in a step at depth 12, where the rates were tu
 class Rates(NamedTuple):
     """The four named learning rates. The defaults are pretraining's, at the reference batch."""
 
-    embedding_lr: float = 0.3
-    unembedding_lr: float = 0.008
-    matrix_lr: float = 0.02
-    scalar_lr: float = 0.5
+    embedding_lr: float = 0.3  # the tables
+    unembedding_lr: float = 0.008  # lm_head
+    matrix_lr: float = 0.02  # the layers
+    scalar_lr: float = 0.5  # the lambdas
 
     def suited_to(self, config: Config) -> Rates:
         """At the same rate, AdamW would move a matrix several times as far as Muon does."""
@@ -518,7 +554,7 @@ class Schedule(NamedTuple):
 
 def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str) -> optax.GradientTransformation:
     """Muon for the matrices inside the layers, and AdamW for the rest."""
-    c = math.sqrt(768 / config.width)
+    c = math.sqrt(768 / config.width)  # the rates were tuned at a width of 768, and a wider model needs lower ones
 
     def adamw(rate: float, b1: float, b2: float, decay: float) -> optax.GradientTransformation:
         return optax.adamw(rate, b1, b2, eps=1e-10, weight_decay=decay)
@@ -548,23 +584,23 @@ def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str
 
 class State(NamedTuple):
     params: Params  # the float32 master weights, sharded over the devices
-    moments: optax.OptState
+    moments: optax.OptState  # the optimizer state
 
 
 def loss_and_gradients(
     config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch
 ) -> tuple[Array, Params]:
-    """A batch's loss for each target, and its gradients. Each device takes its rows `microbatch` at a time."""
+    """The mean loss over a batch's targets, and its gradients. Each device accumulates them over microbatches."""
     loss = functools.partial(_loss, config, replace(devices, training=True))
     targets = jnp.maximum((batch.targets >= 0).sum(), 1)
     batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / targets)
 
-    def accumulate(weights: Params, rows: Batch) -> tuple[Array, Params]:
+    def accumulate(params: Params, rows: Batch) -> tuple[Array, Params]:
         def add(totals: tuple[Array, Params], rows: Batch) -> tuple[tuple[Array, Params], None]:
-            found = jax.value_and_grad(loss)(_widen_tables(config, weights), rows)
+            found = jax.value_and_grad(loss)(_tables_in_float32(config, params), rows)
             return jax.tree.map(jnp.add, totals, found), None
 
-        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), weights)
+        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), params)
         microbatches = jax.tree.map(lambda array: array.reshape(-1, microbatch, array.shape[1]), rows)
         return lax.scan(add, zeros, microbatches)[0]
 
@@ -583,13 +619,13 @@ def compile_train_step(
         loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch)
         with jax.named_scope("optimizer"):
             optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
-            updates, moments = optimizer.update(gradients, state.moments, state.params)
+            updates, optimizer_state = optimizer.update(gradients, state.moments, state.params)
         # A batch with nothing to teach moves no weight. Muon would blow its old momentum up to a full step.
         multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
         params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
         norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
         measured = {"loss": loss, "grad_norm": norm, "lr_multiplier": multiplier}
-        return State(params, moments), measured if metrics else loss
+        return State(params, optimizer_state), measured if metrics else loss
 
     return _compile_step(train_step, config, devices, layout)
 
@@ -621,50 +657,61 @@ def _sample(scores: Array, settings: Array, noise: Array) -> Array:
 
     def draw_token() -> Array:
         gaps = scores.max(axis=-1, keepdims=True) - scores
-        softmax = jnp.exp(-gaps / jnp.maximum(temperature, 1e-6))  # not yet divided by its sum
-        softmax = _keep_best(softmax, gaps, top_k > 0, jnp.ones(()), top_k)
-        softmax = _keep_best(softmax, gaps, top_p < 1, softmax, top_p * softmax.sum(axis=-1, keepdims=True))
-        cumulative = jnp.where(softmax > 0, jnp.cumsum(softmax, axis=-1), -1)
-        is_drawn = cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True)
-        return jnp.argmax(jnp.where(temperature > 0, is_drawn, gaps == 0), axis=-1)
+        odds = jnp.exp(-gaps / jnp.maximum(temperature, 1e-6))  # the softmax, not yet divided by its sum
+        # Keep the best tokens until they number top_k, and then until they hold top_p of the probability.
+        odds = _keep_best(odds, gaps, top_k > 0, amounts=jnp.ones(()), enough=top_k)
+        odds = _keep_best(odds, gaps, top_p < 1, amounts=odds, enough=top_p * odds.sum(axis=-1, keepdims=True))
+        # Draw the first token that is left at which the running total passes the noise.
+        cumulative = jnp.where(odds > 0, jnp.cumsum(odds, axis=-1), -1)
+        has_passed = cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True)
+        return jnp.argmax(jnp.where(temperature > 0, has_passed, gaps == 0), axis=-1)
 
     return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
 
 
 class _Burst(NamedTuple):
-    """The next N steps of decoding, which a device takes without waiting for the host."""
+    """The next N steps of decoding, which a device takes without waiting for the host. For one row, B is left out."""
 
-    token: Array  # (B,), each row's latest
-    position: Array  # (B,), of that token
-    allowed: Array  # (B,), how many more tokens the row may take
-    forced: Array  # (B, N), the calculator's tokens, and -1 where the model chooses
-    noise: Array  # (B, N)
-    settings: Array  # (B, 3), for `_sample`
+    token: Any  # (B,), each row's latest
+    position: Any  # (B,), of that token
+    allowed: Any  # (B,), how many more tokens the row may take
+    forced: Any  # (B, N), the calculator's tokens, and -1 where the model chooses
+    noise: Any  # (B, N), for `_sample`
+    settings: Any  # (B, 3), for `_sample`
 
 
 def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache, burst: _Burst) -> tuple[Cache, Array]:
-    """The new tokens (B, N), with -1 past each row's last. A row pauses after an end token or a calculator call."""
-    special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))
-    pauses = jnp.array([*special.ends, special.python_end])
+    """The cache, and the new tokens (B, N) with -1 past each row's last.
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    A row pauses after an end token, and after a calculator call, which the host must answer.
+    """
+    special = Special(*range(config.vocab_size - len(Special._fields), config.vocab_size))  # the last ids
+    pauses = jnp.array([*special.ends, special.python_end])
+    sample = _sample_on_cpu if devices.on_cpu else _sample
+
+    def has_work(carry: Any) -> Array:
+        index, running, *_ = carry
+        return (index < burst.forced.shape[1]) & running.any()
+
+    def step(carry: Any) -> Any:
         index, running, token, cache, written = carry
         # A paused row writes junk into the cache past its end, which is overwritten before anything reads it.
         hidden, cache = forward(config, devices, params, token[:, None], (cache, burst.position + index))
         scores = logits(config, params["lm_head"], hidden)[:, 0]
-        drawn = (_sample_on_cpu if devices.on_cpu else _sample)(scores, burst.settings, burst.noise[:, index])
+        drawn = sample(scores, burst.settings, burst.noise[:, index])
         token = jnp.where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(jnp.where(running, token, -1))
         return index + 1, running & (index + 1 < burst.allowed) & ~jnp.isin(token, pauses), token, cache, written
 
     start = 0, burst.allowed > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
-    return lax.while_loop(lambda carry: (carry[0] < burst.forced.shape[1]) & carry[1].any(), step, start)[3:]
+    *_, cache, written = lax.while_loop(has_work, step, start)
+    return cache, written
 
 
 def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
-    """The tokens to force after a reply that ends in <|python_end|>."""
+    """The calculator's answer to a reply that ends in <|python_start|>EXPRESSION<|python_end|>; none if it fails."""
     special = tokenizer.special
-    opening = next((at for at in range(len(reply) - 2, -1, -1) if reply[at] >= special.bos), None)
+    opening = max((at for at, token in enumerate(reply[:-1]) if token >= special.bos), default=None)  # the last special
     if opening is None or reply[opening] != special.python_start:
         return []
     result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
@@ -677,18 +724,25 @@ class Continuation:
     def __init__(self, prompt: list[int], sampling: Sampling, *keys: int) -> None:
         self.prompt, self.sampling, self.reply = prompt, sampling, Reply([], [])
         self.done = sampling.max_tokens == 0  # set it to end the reply early
-        self._forced: list[int] = []
+        self._forced: list[int] = []  # the calculator's tokens that have yet to be fed in
         generator = np.random.default_rng([*np.atleast_1d(sampling.seed), *keys])
         self._noise = generator.random(sampling.max_tokens, np.float32)
 
-    def _plan(self, steps: int) -> tuple[Any, ...]:
-        """Its row of a `_Burst`."""
-        (limit, *settings, _), count = self.sampling, len(self.reply.tokens)
-        token, position = (self.reply.tokens or self.prompt)[-1], len(self.prompt) + count - 1
-        forced, noise = self._forced + [-1] * steps, self._noise[count : count + steps].tolist() + [0] * steps
-        return token, position, limit - count, forced[:steps], noise[:steps], settings
+    def _plan(self, steps: int) -> _Burst:
+        """Its row of the next burst."""
+        limit, temperature, top_k, top_p, _ = self.sampling
+        count = len(self.reply.tokens)
+        return _Burst(
+            token=(self.reply.tokens or self.prompt)[-1],
+            position=len(self.prompt) + count - 1,
+            allowed=limit - count,
+            forced=(self._forced + [-1] * steps)[:steps],
+            noise=(self._noise[count : count + steps].tolist() + [0] * steps)[:steps],
+            settings=(temperature, top_k, top_p),
+        )
 
     def _extend(self, tokenizer: Tokenizer, new: list[int]) -> None:
+        """Take in the tokens of a burst, which begin with any that were forced."""
         tokens, sampled = self.reply
         tokens.extend(new)
         sampled.extend(at >= len(self._forced) for at in range(len(new)))
@@ -697,7 +751,8 @@ class Continuation:
         self.done = len(tokens) == self.sampling.max_tokens or new[-1] in tokenizer.special.ends
 
 
-# That is the recipe. `generate`, in section 8, feeds prompts through it in batches.
+# That is the recipe. In section 8, `stream` runs prompts through `forward` to fill a cache, and then repeats
+# `_plan`, `_decode_burst` and `_extend` until every reply is done. `generate` does so batch after batch.
 
 
 # ======================================================================================================================
@@ -717,7 +772,7 @@ _PEAK_TFLOPS |= {"RTX 5090$": 209, "RTX 5080$": 112, "RTX 4090$": 165, "RTX 4080
 _PEAK_TFLOPS |= {"RTX 4060$": 30, "RTX 3090$": 71, "RTX 3080$": 59, "RTX 3070$": 40, "RTX 3060$": 25}
 _GPU_OPTIONS = {
     "xla_gpu_enable_latency_hiding_scheduler": True,  # overlap collectives with other work
-    "xla_gpu_enable_triton_gemm": False,  # cuBLAS for the products
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS for the matmuls
     "xla_gpu_all_gather_combine_threshold_bytes": 2**28,  # a few large collectives, and not one for each weight
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**28,
     "xla_allow_excess_precision": False,  # or XLA stores the residual stream in float32
@@ -733,7 +788,7 @@ class Devices:
     attention: str  # "splash", "cudnn" or "blocked"
     tile: int | None = None  # of the attention kernel, in place of its default
     remat: bool = False  # run each layer again in the backward pass, in place of storing its activations
-    matmul: str | None = None  # "fp8" for the layers' products in training
+    matmul: str | None = None  # "fp8" for the layers' matmuls in training
     training: bool = False  # set inside the train step, where some kernels differ
     tuned: bool = True  # whether the train step is compiled with `_GPU_OPTIONS`
     memory: int | None = None  # the bytes that each accelerator offers
@@ -781,8 +836,9 @@ class Devices:
         return NamedSharding(self.mesh, P(*spec))
 
     def __str__(self) -> str:
-        extras = f", {self.matmul} products" * bool(self.matmul) + ", remat" * self.remat
-        return f"{self.count} x {self.kind}, {self.dtype}, {self.attention} attention{extras}"
+        matmuls = f", {self.matmul} matmuls" if self.matmul else ""
+        remat = ", remat" if self.remat else ""
+        return f"{self.count} x {self.kind}, {self.dtype}, {self.attention} attention{matmuls}{remat}"
 
 
 _GPU_SHARE_NAMES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -827,7 +883,7 @@ def choose_devices(
     tile: int | None = None,
     memory: int | None = None,
 ) -> Devices:
-    """A mesh of all devices, or of `among`, with the fastest number format and attention kernel that they have."""
+    """A mesh of all devices, or of `among`, with the fastest dtype and attention kernel that they have."""
     among = jax.devices() if among is None else among
     platform = among[0].platform
     if jax.process_count() > 1 and not jax.distributed.is_initialized():  # or every host would write as the first
@@ -845,7 +901,21 @@ def choose_devices(
         # Hosts must agree, as batches are sized by this. Whole MiB fit in the 32 bits that they exchange.
         memory = 2**20 * int(multihost_utils.process_allgather(np.int32(stats["bytes_limit"] >> 20)).min())
     attention = "splash" if platform == "tpu" else "cudnn" if use_cudnn else "blocked"
+    if attention != "blocked" and _is_attention_edited():
+        log(
+            f"note: {attention} knows nothing of your edit to _plain_attention, so the slower blocked attention is used"
+        )
+        attention = "blocked"
     return Devices(mesh, dtype, attention, tile, memory=memory)
+
+
+def _is_attention_edited() -> bool:
+    """Whether `_plain_attention` computes something other than the usual attention, which is all that kernels know."""
+    q, k, v = 3 * np.random.default_rng(0).standard_normal((3, 1, 2, 16, 4), np.float32)
+    distance = np.arange(16)[:, None] - np.arange(16)
+    with jax.default_matmul_precision("highest"):
+        usual = jax.nn.softmax(q @ k.mT, where=(distance >= 0) & (distance <= 5)) @ v
+        return not np.allclose(_plain_attention(q, k, v, distance[None], 5), usual, atol=1e-3)
 
 
 def _capability(gpu: Any) -> tuple[int, ...]:
@@ -889,7 +959,7 @@ def on_any_host(*flags: bool) -> list[bool]:
     return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
-def row_program(body: Callable[..., Any], donate: Sequence[int] = ()) -> Callable[..., Any]:
+def row_program(body: Callable, donate: Sequence[int] = ()) -> Callable:
     """Compile `body(config, devices, params, *arrays, **constants)` so that each device runs it on its own rows.
 
     Every device holds all of `params`. The arrays and the results are split along their first axis.
@@ -911,9 +981,13 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def bucket(length: int) -> int:
     """The next of 32, 64, 128, 256, 384, 512, 768, 1024, 1536...: few shapes to compile, and little padding."""
-    power = max(32, 1 << (length - 1).bit_length())
+    power = max(32, _power_of_two(length))
     return power * 3 // 4 if power > 256 and length <= power * 3 // 4 else power
 
 
@@ -953,30 +1027,28 @@ def _param_shapes(config: Config, devices: Devices) -> Params:
 
 def _state_shapes(config: Config, devices: Devices) -> State:
     params = _param_shapes(config, devices)
-    with jax.set_mesh(devices.mesh):  # without it, JAX 0.12 forgets that the moments are split as the weights are
-        moments = jax.eval_shape(_make_optimizer(config, Rates(), Schedule(1.0), devices.dtype).init, params)
+    with jax.set_mesh(devices.mesh):  # without it, JAX 0.12 forgets that Adam's averages are split as the weights are
+        optimizer_state = jax.eval_shape(_make_optimizer(config, Rates(), Schedule(1.0), devices.dtype).init, params)
 
     def describe(like: Any) -> jax.ShapeDtypeStruct:
         spec = like.sharding.spec if like.ndim else ()  # Adam's step counts have no sharding
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
 
-    return State(params, jax.tree.map(describe, moments))
+    return State(params, jax.tree.map(describe, optimizer_state))
 
 
 def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None = None, seed: int = 0) -> State:
-    """A checkpoint's weights and moments on the devices. Whatever is missing starts fresh."""
+    """A checkpoint's weights and optimizer state on the devices. Whatever is missing starts fresh."""
     shapes = _state_shapes(config, devices)
     if checkpoint:
         _check_model(checkpoint)
     params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, seed, devices)
-    zeros = {
-        name: np.broadcast_to(np.zeros((), like.dtype), like.shape) for name, like in _named(shapes.moments).items()
-    }
-    moments = checkpoint.moments if checkpoint and checkpoint.moments else zeros
-    if moments.keys() != zeros.keys():
-        log("note: the checkpoint's moments are those of another optimizer, so this one starts without them")
-        moments = zeros
-    return State(params, _place(moments, shapes.moments))
+    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in _named(shapes.moments).items()}
+    optimizer_state = (checkpoint and checkpoint.moments) or zeros
+    if optimizer_state.keys() != zeros.keys():
+        log("note: the checkpoint holds the state of another optimizer, so this one starts without it")
+        optimizer_state = zeros
+    return State(params, _place(optimizer_state, shapes.moments))
 
 
 def _working_copy(devices: Devices, params: Params) -> Params:
@@ -1002,7 +1074,7 @@ class Layout(NamedTuple):
 
     @property
     def microbatch(self) -> int:
-        """The rows that one device takes together."""
+        """The rows that one device takes in one forward and backward pass."""
         return self.at_once
 
     @property
@@ -1011,7 +1083,7 @@ class Layout(NamedTuple):
 
 
 def _state_bytes(config: Config) -> int:
-    """Of the weights and moments, over all devices. Muon has one moment for a weight, and AdamW two."""
+    """Of the weights and the optimizer state, on all devices. Muon keeps one number for a weight, and AdamW two."""
     by_muon = count_params(config, "matrix") if config.optimizer == "muon" else 0
     return 4 * (3 * count_params(config) - by_muon)
 
@@ -1033,7 +1105,7 @@ def rows_at_once(devices: Devices, length: int, config: Config | None = None) ->
     """The default microbatch. Given the model's `config`, it is the one for training, within the device's memory."""
     if devices.on_cpu or not (config and devices.memory):
         return max(1, (1024 if devices.on_cpu else 8192) // length)  # a CPU wants it in its cache
-    # A TPU wants a layer's activations in its vector memory. A GPU wants large products.
+    # A TPU wants a layer's activations in its vector memory. A GPU wants large matmuls.
     tokens = 4096 * max(1, 1536 // config.width) if devices.platform == "tpu" else 65536
     rows = range(tokens // length, 1, -1)
     return next((count for count in rows if step_fits(config, devices, count, length)), 1)
@@ -1058,7 +1130,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 def make_layout(
     devices: Devices, rows: int, length: int, at_once: int | None, flag: str, config: Config | None = None
 ) -> Layout:
-    """Spread `rows` over the devices, in microbatches of `at_once`. `flag` is what set the rows, for errors."""
+    """Spread `rows` over the devices. `at_once` is the microbatch, if given. `flag` set the rows, for errors."""
     if rows % (devices.count * (at_once or 1)):
         each = f" x --device-batch-size {at_once}" if at_once else ""
         raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
@@ -1111,7 +1183,7 @@ def _map_matrices(function: Callable[[Array], Array], tree: Any) -> Any:
     return jax.tree.unflatten(structure, [results[index] for index in range(len(arrays))])
 
 
-def _compile_step(step: Callable[..., Any], config: Config, devices: Devices, layout: Layout) -> jax.stages.Compiled:
+def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layout) -> jax.stages.Compiled:
     """Compile for these shapes and shardings. The new state is written over the old one."""
     state = _state_shapes(config, devices)
     kinds = (jnp.int32, jnp.int32, jnp.float32)
@@ -1144,54 +1216,34 @@ def _locate(tokens: Array, past: tuple[Cache, Array] | None) -> _Inputs:
     return _Inputs(tokens, previous, positions, cache._replace(tokens=history))
 
 
-def _new_cache(inputs: _Inputs, kvs: list[tuple[Array, Array]]) -> Cache:
+def _new_cache(inputs: _Inputs, kvs: list[_KV]) -> Cache:
     return Cache((inputs.cache or inputs).tokens, [k for k, _ in kvs], [v for _, v in kvs])
 
 
-def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Params:
-    """`params`, with tables that give these rows whatever they are asked for."""
-    if not embeddings:
-        return params
-    tables = params.get("tables", {})
-    return params | {"tables": tables | {name: _GivenRows(rows, tables.get(name)) for name, rows in embeddings.items()}}
-
-
-class _GivenRows(NamedTuple):
-    rows: Array
-    table: Array | None
-
-    def look_up(self, ids: Array) -> Array:
-        extra = ids.shape[1] - self.rows.shape[1]  # `_embed` also asks for the token before the first
-        first = 0 * self.rows[:, :extra] if self.table is None else self.table[ids[:, :extra]]
-        return jnp.concatenate([first, self.rows], axis=1)
-
-
-def _product(devices: Devices, axes: str, x: Array, weight: Array) -> Array:
-    """`einsum` of activations and a layer's matrix, in the matrix's number format."""
+def _matmul(devices: Devices, axes: str, x: Array, weight: Array) -> Array:
+    """`einsum` of activations and a layer's matrix, in the matrix's dtype."""
     x = x.astype(weight.dtype)
     if devices.training and devices.matmul:
-        return _fp8_product(axes, x, weight)
+        return _fp8_matmul(axes, x, weight)
     if devices.training and devices.on_cpu:
-        return _cpu_product(axes, x, weight)
+        return _cpu_matmul(axes, x, weight)
     if devices.on_cpu and axes == "...i,oi->...o" and 1 < math.prod(x.shape[:-1]) <= 64:
-        # A CPU repacks a product's second factor, which takes longer than multiplying a few rows. So they go second,
+        # A CPU repacks a matmul's second operand, which takes longer than multiplying a few rows. So they go second,
         # and the barrier keeps XLA from swapping them back.
         columns = lax.optimization_barrier(jnp.inner(weight, x.reshape(-1, x.shape[-1])))
         return columns.T.reshape(*x.shape[:-1], -1)
     return jnp.einsum(axes, x, weight)
 
 
-def _with_gradients(
-    product: Callable[..., Array], for_x: Callable[..., Array], for_weight: Callable[..., Array]
-) -> Any:
-    """An einsum of x and a weight, whose two gradients are the einsums that the other two functions make."""
+def _with_gradients(matmul: Callable, for_x: Callable, for_weight: Callable) -> Any:
+    """The einsum `matmul`, whose gradients for x and the weight are computed by the other two einsums."""
 
     def backward(axes: str, factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
         x, w, y = re.split(",|->", axes)
         return for_x(f"{y},{w}->{x}", gradient, factors[1]), for_weight(f"{y},{x}->{w}", gradient, factors[0])
 
-    wrapped = jax.custom_vjp(lambda axes, x, weight: product(axes, x, weight), nondiff_argnums=(0,))
-    wrapped.defvjp(lambda axes, *factors: (product(axes, *factors), factors), backward)
+    wrapped = jax.custom_vjp(lambda axes, x, weight: matmul(axes, x, weight), nondiff_argnums=(0,))
+    wrapped.defvjp(lambda axes, *factors: (matmul(axes, *factors), factors), backward)
     return wrapped
 
 
@@ -1214,8 +1266,8 @@ def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m
 
 # Gradients take the format with more range. At the default precision, cuBLAS would round their long sums as it goes.
 _fp8_gradient = functools.partial(_scaled_einsum, a_format=jnp.float8_e5m2, precision="highest")
-_fp8_product = _with_gradients(_scaled_einsum, _fp8_gradient, _fp8_gradient)
-_cpu_product = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
+_fp8_matmul = _with_gradients(_scaled_einsum, _fp8_gradient, _fp8_gradient)
+_cpu_matmul = _with_gradients(jnp.einsum, jnp.einsum, _narrow_first)
 
 
 def _projects_by_head(devices: Devices, length: int) -> bool:
@@ -1226,7 +1278,7 @@ def _to_heads(devices: Devices, x: Array, weight: Array, head_dim: int) -> Array
     """`_linear`, from (B, T, D) to (B, heads, T, C)."""
     # With the heads in the weight's shape, a TPU writes them where Splash reads them. A CPU would copy the weight.
     if _projects_by_head(devices, x.shape[1]):
-        return _product(devices, "btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
+        return _matmul(devices, "btd,hcd->bhtc", x, weight.reshape(-1, head_dim, x.shape[-1]))
     return _linear(devices, x, weight).reshape(*x.shape[:2], -1, head_dim).swapaxes(1, 2)
 
 
@@ -1234,7 +1286,7 @@ def _from_heads(devices: Devices, y: Array, weight: Array) -> Array:
     """`_linear`, from (B, H, T, C) to (B, T, D)."""
     B, H, T, C = y.shape
     if _projects_by_head(devices, T):
-        return _product(devices, "bhtc,dhc->btd", y, weight.reshape(-1, H, C))
+        return _matmul(devices, "bhtc,dhc->btd", y, weight.reshape(-1, H, C))
     return _linear(devices, y.swapaxes(1, 2).reshape(B, T, H * C), weight)
 
 
@@ -1245,7 +1297,7 @@ def _swap_halves(x: Array) -> Array:
     return up + down
 
 
-def _rematerialized(layer: Callable[..., Any]) -> Callable[..., Any]:
+def _rematerialized(layer: Callable) -> Callable:
     """For --remat: the backward pass runs the layer again, from its inputs and the rows that it looked up."""
     return jax.checkpoint(layer, static_argnums=(0, 1, 2), policy=lambda primitive, *_, **__: primitive is lax.gather_p)
 
@@ -1253,24 +1305,11 @@ def _rematerialized(layer: Callable[..., Any]) -> Callable[..., Any]:
 def _recomputed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """For a cheap function: keep only its input for the backward pass, and let JAX differentiate it there.
 
-    Without the barrier a TPU stores ReLU's mask instead, and packing that into bits costs as much as four products.
+    Without the barrier a TPU stores ReLU's mask instead, and packing that into bits costs as much as four matmuls.
     """
     wrapped = jax.custom_jvp(function)
     wrapped.defjvps(lambda change, _, x: jax.jvp(function, (lax.optimization_barrier(x),), (change,))[1])
     return wrapped
-
-
-def _plain_attention(q: Array, k: Array, v: Array, distance: Array | np.ndarray, window: int) -> Array:
-    """q is (B, H, T, C), k and v are (B, K, S, C), and `distance` (B or 1, T, S) is how far back each key lies."""
-    B, H, T, C = q.shape
-    K, S = k.shape[1:3]
-    scores = jnp.einsum("bktc,bksc->bkts", q.reshape(B, K, -1, C), k, preferred_element_type=jnp.float32)
-    visible = (distance >= 0) & (distance <= window)
-    scores = jnp.where(visible[:, None, None], scores.reshape(B, K, H // K, T, S), -jnp.inf).reshape(B, K, -1, S)
-    # The softmax's sum divides the result, which is smaller than the scores.
-    softmax = jnp.exp(scores - lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    mixed = jnp.einsum("bkts,bksc->bktc", softmax.astype(v.dtype), v, preferred_element_type=jnp.float32)
-    return (mixed / softmax.sum(axis=-1, keepdims=True)).astype(v.dtype).reshape(B, H, T, -1)
 
 
 def _blocked_attention(q: Array, k: Array, v: Array, window: int, size: int) -> Array:
@@ -1301,7 +1340,7 @@ def _splash_attention(q: Array, k: Array, v: Array, window: int, tile: int, inte
 
 
 def attend(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array:
-    """softmax(q k^T) v on (B, heads, T, C), where a position sees itself and the `window` before it."""
+    """`_plain_attention` of whole rows (B, heads, T, C), by the device's kernel."""
     tile = devices.tile_for(q.shape[2])
     if devices.attention == "splash":
         return _splash_attention(q, k, v, window, tile, interpret=devices.on_cpu)
@@ -1316,21 +1355,7 @@ def attend(devices: Devices, q: Array, k: Array, v: Array, window: int) -> Array
     return _blocked_attention(q, k, v, window, tile)
 
 
-def _attend_in_layer(
-    devices: Devices, inputs: _Inputs, index: int, q: Array, k: Array, v: Array, window: int, dtype: Any
-) -> tuple[Array, tuple[Array, Array]]:
-    """softmax(q k^T / sqrt(C)) v, over layer `index` of the cache too if there is one; and all the keys and values."""
-    q, k, v = (x.astype(dtype) for x in (q / math.sqrt(q.shape[-1]), k, v))
-    if not inputs.cache:
-        return attend(devices, q, k, v, window), (k, v)
-    slots = jnp.arange(len(k))[:, None, None], jnp.arange(k.shape[1])[:, None], inputs.positions[:, None]
-    k = inputs.cache.keys[index].at[slots].set(k, mode="drop")
-    v = inputs.cache.values[index].at[slots].set(v, mode="drop")
-    distance = inputs.positions[:, :, None] - jnp.arange(k.shape[2])
-    return _plain_attention(q, k, v, distance, window), (k, v)
-
-
-def _widen_tables(config: Config, weights: Params) -> Params:
+def _tables_in_float32(config: Config, weights: Params) -> Params:
     """Cast the tables and the head to float32, so that their gradients are summed in float32.
 
     In bfloat16, a row's gradient would stop growing after 256 uses. `_look_up` casts back, and the two casts cancel.
@@ -1344,7 +1369,7 @@ def _widen_tables(config: Config, weights: Params) -> Params:
 
 
 def _look_up(table: Array | _GivenRows, ids: Array, dtype: Any) -> Array:
-    """`table[ids].astype(dtype)`, but casting first, so that a widened table never has to exist."""
+    """`table[ids].astype(dtype)`, but casting first, so that a float32 copy of the table never has to exist."""
     return table.look_up(ids) if isinstance(table, _GivenRows) else _cast_and_gather(table, ids, dtype)
 
 
@@ -1395,7 +1420,7 @@ def _sum_in_chunks(
     return total(lm_head, hidden, batch)
 
 
-def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
+def _keep_best(odds: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
     """Zero all but the fewest best tokens whose `amounts` add up to `enough`, in the rows where that is `wanted`.
 
     `gaps` is how far each logit lies below the best. Bisecting on them is far faster than a sort, and it is exact
@@ -1412,9 +1437,9 @@ def _keep_best(softmax: Array, gaps: Array, wanted: Array, amounts: Array, enoug
     def filtered() -> Array:
         widest = bits.max(axis=-1, keepdims=True)
         _, cut = lax.fori_loop(0, 31, halve, (jnp.zeros_like(widest), widest))
-        return jnp.where((bits <= cut) | ~wanted, softmax, 0)
+        return jnp.where((bits <= cut) | ~wanted, odds, 0)
 
-    return lax.cond(wanted.any(), filtered, lambda: softmax)
+    return lax.cond(wanted.any(), filtered, lambda: odds)
 
 
 def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
@@ -1498,7 +1523,7 @@ def _widen(config: Config, devices: Devices, _: Params, cache: Cache, *, copies:
 
     def widen(array: Array) -> Array:
         room = [(0, 0, 0)] * array.ndim
-        room[array.ndim // 2] = (0, capacity - cache.tokens.shape[1], 0)
+        room[1 if array is cache.tokens else 2] = (0, capacity - cache.tokens.shape[1], 0)  # the axis of positions
         return lax.pad(jnp.repeat(array, copies, axis=0), jnp.zeros((), array.dtype), room)
 
     return jax.tree.map(widen, cache)
@@ -1518,19 +1543,16 @@ def _insert(config: Config, devices: Devices, _: Params, cache: Cache, new: Cach
 _decode = row_program(_decode_burst, donate=[3])
 
 
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
 def _slots_for(rows: int) -> int:
+    """The next of 1, 2, 8, 32, 128..."""
     return 1 if rows == 1 else next(size for power in itertools.count() if (size := 2 * 4**power) >= rows)
 
 
 class Decoder:
     """Continuations that are decoded together, each in a slot of one cache. They may come and go between steps.
 
-    Each shape of the cache is another program to compile, so as rows come and go it takes only a few: 1, 2, 8, 32...
-    slots on a device. With `reserve`, it takes few lengths too, and all limits up to `reserve` share them.
+    Each new shape of the cache must be compiled, so the shapes are kept few. A device has 1, 2, 8, 32... slots, and
+    every reply gets room for at least `reserve` tokens, so that different values of max_tokens share one length.
     """
 
     def __init__(self, model: Model, burst: int = 4, reserve: int = 0) -> None:
@@ -1564,11 +1586,14 @@ class Decoder:
             return self.start([row])
         config, _, devices, _ = self._model
         loads = self._busy().sum(axis=1)
-        device, size = loads.argmin(), _slots_for(max(loads.max(), loads.min() + 1))
+        device = loads.argmin()
+        loads[device] += 1
+        size = _slots_for(loads.max())
         self._resize([*self.running, row], size)
-        self._slots[device, slot := self._busy()[device].argmin()] = row
+        slot = self._busy()[device].argmin()
+        self._slots[device, slot] = row
         new = self._prefill([row.prompt] * devices.count, devices.count)
-        slots = np.where(np.arange(devices.count) == device, slot, size)
+        slots = np.where(np.arange(devices.count) == device, slot, size)  # the other devices get one past their end
         self._cache = _insert(config, devices, {}, self._cache, new, *split_rows(devices, slots))
 
     def shrink(self) -> None:
@@ -1580,10 +1605,13 @@ class Decoder:
         config, tokenizer, devices, params = self._model
         busy, running = self._busy().ravel(), self.running
         self._set_capacity(max(self._cache.tokens.shape[1], self._capacity(running, self._slots.shape[1])))
-        plans = [row._plan(self._burst) for row in running]
-        plans.append((0, 0, 0, *plans[0][3:]))  # for free slots, which thus ask nothing more of the sampler
-        fields = map(np.array, zip(*plans, strict=True), ["int32"] * 4 + ["float32"] * 2)
-        burst = _Burst(*split_rows(devices, *(field[np.where(busy, busy.cumsum() - 1, -1)] for field in fields)))
+        # A free slot takes no token. It has a running row's settings, so that it gives the sampler no more to do.
+        idle = running[0]._plan(self._burst)._replace(token=0, position=0, allowed=0)
+        plans = [
+            row._plan(self._burst) if is_busy else idle for row, is_busy in zip(self._slots.flat, busy, strict=True)
+        ]
+        arrays = map(np.array, zip(*plans, strict=True), ["int32"] * 4 + ["float32"] * 2)
+        burst = _Burst(*split_rows(devices, *arrays))
         self._cache, written = _decode(config, devices, params, self._cache, burst)
         for row, new in zip(running, to_host(written)[busy].tolist(), strict=True):
             row._extend(tokenizer, [token for token in new if token >= 0])
@@ -1592,12 +1620,17 @@ class Decoder:
         return np.array([[bool(row) and not row.done for row in slots] for slots in self._slots.tolist()], bool)
 
     def _capacity(self, rows: Sequence[Continuation], size: int) -> int:
-        """Room for whole replies. But a CPU spends much of a batch's step on the cache, so there it grows with them."""
+        """The positions that the cache needs for `rows`, with `size` slots on a device.
+
+        That is room for their whole replies. But a CPU spends much of a batch's step on reading the cache, so there it
+        has room only for the next burst, and grows.
+        """
         grows = self._model.devices.on_cpu and size > 1
 
         def positions(row: Continuation) -> int:
-            limit, soon = max(row.sampling.max_tokens, self._reserve), max(32, len(row.reply.tokens) + self._burst)
-            return len(row.prompt) + (min(limit, soon) if grows else limit)
+            whole = max(row.sampling.max_tokens, self._reserve)
+            soon = max(32, len(row.reply.tokens) + self._burst)
+            return len(row.prompt) + (min(whole, soon) if grows else whole)
 
         needed = max(map(positions, rows))
         return max(128, _power_of_two(needed)) if grows and self._reserve else bucket(needed)
@@ -1612,7 +1645,8 @@ class Decoder:
         capacity = self._capacity(rows, size)
         if size != (before := self._slots.shape[1]):
             self._set_capacity(min(capacity, self._cache.tokens.shape[1]))  # crop first, to need less memory
-            order = np.argsort(~self._busy(), stable=True)[:, np.arange(size) % before]
+            busy_first = np.argsort(~self._busy(), stable=True)
+            order = busy_first[:, np.arange(size) % before]  # new slots start as copies, and are then marked free
             self._cache = _pick_slots(config, devices, {}, self._cache, *split_rows(devices, order.ravel()))
             self._slots = np.take_along_axis(self._slots, order, axis=1)
             self._slots[:, before:] = None
@@ -1643,8 +1677,9 @@ def stream(
 
 
 def _cache_room(config: Config, devices: Devices) -> int:
-    """Bytes for a cache on each device. It is reckoned and not read from the device, so that every host and every
-    resumed run makes the same batches. Widening holds two caches, and the rest is for activations.
+    """Bytes for a cache on each device: a third of what the weights leave, as growing one holds two for a moment.
+
+    It is not the memory that happens to be free, since every host and every resumed run must make the same batches.
     """
     if not devices.memory:
         return 2**29
@@ -1655,16 +1690,19 @@ def _prompts_that_fit(config: Config, devices: Devices, length: int, samples: in
     """How many prompts a batch may have, when each gets `samples` rows of `length` tokens."""
     token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
     fitting = _cache_room(config, devices) // (samples * token_bytes * bucket(length))
-    return devices.count << (max(1, min(64 // samples if devices.on_cpu else 64, fitting)).bit_length() - 1)
+    each = max(1, min(fitting, 64 // samples if devices.on_cpu else 64))
+    return devices.count * 2 ** int(math.log2(each))
 
 
 def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
     """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
     config, devices = model.config, model.devices
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
-    batches: list[list[int]] = []
-    while left := order[sum(map(len, batches)) :]:
-        batches.append(left[: _prompts_that_fit(config, devices, len(prompts[left[0]]) + sampling.max_tokens, samples)])
+    batches = []
+    while order:
+        size = _prompts_that_fit(config, devices, len(prompts[order[0]]) + sampling.max_tokens, samples)
+        batches.append(order[:size])
+        del order[:size]
 
     results: dict[int, list[Reply]] = {}
     give_up = threading.Event()
@@ -1856,7 +1894,7 @@ def tokenizer_from_ranks(ranks: dict[bytes, int], origin: Path, pattern: str = S
     return Tokenizer(sorted(ranks, key=ranks.__getitem__), pattern)
 
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
+_OPERATORS: dict[type, Callable] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -1906,23 +1944,27 @@ def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) ->
     """Rows of up to T + 1 tokens, padded to `shape`. A host reads only the rows that its own devices take."""
 
     @functools.cache
-    def fill(first: int, last: int) -> tuple[np.ndarray, ...]:
-        size = (last - first, shape[1] + 1)
+    def fill(wanted: range) -> tuple[np.ndarray, ...]:
+        size = (len(wanted), shape[1] + 1)
         tokens, trained, weights = np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, np.float32)
-        for index, row in enumerate(rows[first:last]):
+        for index, row in enumerate(rows[wanted.start : wanted.stop]):
             end = 0
             for example in row:
                 at = index, slice(end, end := end + len(example.tokens))
                 tokens[at], trained[at], weights[at] = example
         return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
 
-    def span(index: Any) -> tuple[int, int]:
-        return index[0].indices(shape[0])[:2]
-
     def place(field: int) -> Array:
-        return jax.make_array_from_callback(shape, devices.sharding(_AXIS), lambda index: fill(*span(index))[field])
+        def shard(index: Any) -> np.ndarray:
+            return fill(range(shape[0])[index[0]])[field]
+
+        return jax.make_array_from_callback(shape, devices.sharding(_AXIS), shard)
 
     return Batch(*map(place, range(3)))
+
+
+def shuffled(items: Sequence[_T], seed: int) -> list[_T]:
+    return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
 
 
 @functools.lru_cache(maxsize=2)
@@ -1993,7 +2035,10 @@ def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, cont
 
 
 def default_eval_tokens(context: int) -> int:
-    """It does not follow the batch, so that the same weights always get the same score. 21M at a context of 2,048."""
+    """How many tokens validation reads: 21M at a context of 2,048, and fewer for a small model.
+
+    The batch size has no part in it, so the same weights get the same score however they were trained.
+    """
     return 5 * min(context, 2048) ** 2
 
 
@@ -2016,7 +2061,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     raise UserError(f"{path} is damaged, or was not written by tok.py; choose another folder, or tok.py --overwrite")
 
 
-_READ_AT_ONCE = 8  # the shards of a split that are checked on opening: about 1 GB. Later ones wait for their first use.
+_CHECKED_ON_OPENING = 8  # shards of a split, or about 1 GB. Later ones are checked when they are first read.
 
 
 def _damaged_file(folder: Path, shard: dict[str, Any], dtype: str, *, read: bool = False) -> Path | None:
@@ -2025,7 +2070,7 @@ def _damaged_file(folder: Path, shard: dict[str, Any], dtype: str, *, read: bool
     for path, size in zip(paths, (shard["tokens"] * np.dtype(dtype).itemsize, shard["documents"] * 4), strict=True):
         if not path.exists() or path.stat().st_size != size:
             return path
-    if read or int(shard["name"][-5:]) < _READ_AT_ONCE:
+    if read or int(shard["name"][-5:]) < _CHECKED_ON_OPENING:
         tokens, lengths = np.memmap(paths[0], dtype, "r"), np.fromfile(paths[1], "<u4").astype(np.int64)
         if zlib.crc32(tokens.data) != shard["crc32"]:
             return paths[0]
@@ -2065,7 +2110,7 @@ class Corpus:
     def _tokens(self, index: int) -> np.ndarray:
         if index not in self._mapped:
             shard = self._shards[index]
-            if index >= _READ_AT_ONCE:
+            if index >= _CHECKED_ON_OPENING:
                 self._check(shard, read=True)
             self._mapped[index] = np.asarray(np.memmap(self._folder / f"{shard['name']}.tokens", self._dtype, "r"))
         return self._mapped[index]
@@ -2100,6 +2145,7 @@ class Corpus:
 # 11. Checkpoints
 # ======================================================================================================================
 
+_Arrays = dict[str, np.ndarray]  # by name, such as layers.0.q
 _CHECKPOINT_FORMAT = 2
 _MARKER = "checkpoint.msgpack"  # written last: a folder without it is not a checkpoint
 _TOKENIZER = "tokenizer.tiktoken"
@@ -2117,8 +2163,8 @@ class Checkpoint(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     base: Base
-    weights: dict[str, np.ndarray]  # under names such as layers.0.q
-    moments: dict[str, np.ndarray]  # under names such as mu.lm_head; empty if not kept or not asked for
+    weights: _Arrays
+    moments: _Arrays  # the optimizer state, as mu.lm_head and so on; empty if not kept or asked for
     run: dict[str, Any]  # the stage, its recipe, the step, and so on
     fingerprint: str = ""  # of the weights and the tokenizer, once saved
 
@@ -2137,17 +2183,17 @@ def _named(tree: Any) -> dict[str, Any]:
     return {_array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _host_arrays(tree: Any) -> dict[str, np.ndarray]:
+def _host_arrays(tree: Any) -> _Arrays:
     """One array at a time, so that no device ever holds the whole state. All hosts must call this together."""
     return {name: to_host(jnp.asarray(array)) for name, array in _named(tree).items()}
 
 
-def _place(arrays: dict[str, np.ndarray], like: Any) -> Any:
+def _place(arrays: _Arrays, like: Any) -> Any:
     """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
     return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
 
 
-def check_weights(config: Config, weights: dict[str, np.ndarray]) -> None:
+def check_weights(config: Config, weights: _Arrays) -> None:
     """Raise ValueError unless these are exactly the arrays that the model has."""
     expected = _named(_map_specs(lambda spec: jax.ShapeDtypeStruct(spec.shape, jnp.float32), config))
     for name in sorted(expected.keys() | weights.keys()):
@@ -2341,14 +2387,14 @@ def _read_marker(path: Path) -> dict[str, Any]:
     record = dict(msgpack.unpackb(path.read_bytes()))
     if "checksum" in record:
         is_sound = record.pop("checksum") == _digest(msgpack.packb(record))
-    else:  # an early one has none, but damage to the checksum's own name must not pass for that
-        is_sound = record.keys() <= {"format", "config", "base", "run", "model", "tokenizer", "files"}
+    else:  # damage to the checksum's own name must not pass for format 1
+        is_sound = record.keys() <= _FORMAT_1_KEYS
     if not is_sound:
         raise ValueError(f"{_MARKER} fails its checksum")
     return record
 
 
-def _read_arrays(path: Path, fingerprint: str) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path, fingerprint: str) -> _Arrays:
     """Each array is read to its end before NumPy parses it, as only then is its CRC checked."""
     try:
         if _npz_fingerprint(path) != fingerprint:
@@ -2444,74 +2490,15 @@ def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any])
         raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
 
 
-# These flags change speed, or what is reported, but not what is learned. Paths count by what they hold.
-_NOT_RECIPE = {"out", "parent", "data", "val_data", "overwrite", "device_batch_size", "attention_tile", "dtype"}
-_NOT_RECIPE |= {"coordinator", "num_hosts", "host_id", "save_every", "save_minutes", "eval_every", "eval_tokens"}
-_NOT_RECIPE |= {"sample_every", "dry_run", "target", "vocab_size", "import_nanochat", "tokenizer", "download_only"}
-_NOT_RECIPE |= {"remat", "matmul", "plain_xla", "without", "portable", "era", "wandb", "tensorboard"}
-_NOT_RECIPE |= {"preview", "_val_fingerprint", "keep"}
-
-
-_Mirror = Callable[[int, dict[str, float]], None]  # takes a step and its numbers
-
-
-@contextlib.contextmanager
-def _wandb(args: argparse.Namespace, run: dict[str, Any]) -> Iterator[_Mirror]:
-    import wandb
-
-    name, settings = "/".join(Path(args.out).resolve().parts[-2:]), wandb.Settings(console="off", quiet=True)
-    named = {"project": args.wandb, "id": run["id"], "name": name, "config": _flags(args)}
-    with wandb.init(**named, dir=args.out, resume="allow", settings=settings) as remote:
-        first = remote.step  # it may already have the steps between the checkpoint and a kill
-        yield lambda step, numbers: remote.log(numbers, step=step) if step >= first else None
-
-
-@contextlib.contextmanager
-def _tensorboard(args: argparse.Namespace, run: dict[str, Any]) -> Iterator[_Mirror]:
-    from tensorboardX import SummaryWriter
-
-    def write(step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items():
-            writer.add_scalar(name, value, step)
-
-    with SummaryWriter(str(Path(args.out, "tensorboard")), purge_step=run["step"], flush_secs=10) as writer:
-        yield write
-
-
 def _flags(args: argparse.Namespace) -> dict[str, Any]:
+    """As plain values, which are the same once saved and read again."""
     return json.loads(json.dumps({key: value for key, value in vars(args).items() if key[0] != "_"}, default=str))
 
 
-class _Trackers:
-    """Mirrors metrics to the trackers that the flags name. One that fails is dropped, and training goes on."""
-
-    def __init__(self, args: argparse.Namespace, run: dict[str, Any]) -> None:
-        self._open: dict[str, tuple[contextlib.ExitStack, _Mirror]] = {}
-        for name, tracker in {"wandb": _wandb, "tensorboard": _tensorboard}.items():
-            if getattr(args, name, None):
-                with self._guard(name):
-                    stack = contextlib.ExitStack()
-                    self._open[name] = stack, stack.enter_context(tracker(args, run))
-
-    @contextlib.contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._open.pop(name, None)
-            cure = f"; pip install {error.name}" if isinstance(error, ModuleNotFoundError) else ""
-            log(f"warning: --{name} failed ({error}{cure}). Training goes on, and metrics.jsonl has every step.")
-
-    def write(self, line: dict[str, Any]) -> None:
-        numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
-        for name, (_, mirror) in list(self._open.items()):
-            with self._guard(name):
-                mirror(line["step"], numbers)
-
-    def close(self) -> None:
-        for name, (stack, _) in list(self._open.items()):
-            with self._guard(name):
-                stack.close()
+def _recipe_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that change what is learned: all but those declared with `recipe=False`."""
+    marks = _EARLIER_MARKS | getattr(args, "_in_recipe", {})
+    return {f"--{key.replace('_', '-')}": value for key, value in _flags(args).items() if marks.get(key, True)}
 
 
 class _Meter:
@@ -2525,13 +2512,14 @@ class _Meter:
         self.line = resumed["line"]  # the newest step's metrics, written once nothing more can be added
         self._pending: tuple[dict[str, Array], dict[str, float]] | None = None  # a step that has not been read yet
         self._file: IO[str] | None = None  # only the first host has one
+        self.mirror: Callable[[dict[str, Any]], None] | None = None  # sends a line to the trackers
 
-    def open(self, path: Path, trackers: _Trackers) -> None:
+    def open(self, path: Path) -> None:
         # The checkpoint carries its own step's line, so only those before it are kept.
         earlier = path.read_bytes().splitlines(keepends=True)[: max(0, self.step - 1)] if path.exists() else []
         with write_atomically(path) as file:
             file.writelines(earlier)
-        self._file, self._trackers = path.open("a", buffering=1), trackers
+        self._file = path.open("a", buffering=1)
 
     def make_safe(self) -> None:
         """A disk needs a sync, and a mounted bucket uploads a file only when it is closed."""
@@ -2543,7 +2531,6 @@ class _Meter:
     def close(self) -> None:
         if self._file:
             self._file.close()
-            self._trackers.close()
 
     def open_bar(self) -> tqdm:
         look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
@@ -2596,39 +2583,25 @@ class _Meter:
     def write_line(self) -> None:
         if self._file:
             self._file.write(json.dumps(self.line) + "\n")
-            self._trackers.write(self.line)
+        if self.mirror:
+            self.mirror(self.line)
         self.line = {}
 
 
 def _remove_older(folder: Path, step: int, keep: int) -> None:
     """Of the folders up to `step`, keep only the newest that are checkpoints."""
     reached = [saved for saved in _step_folders(folder) if int(saved.name[5:]) <= step]
-    for saved in set(reached) - set([saved for saved in reached if (saved / _MARKER).exists()][:keep]):
+    whole = [saved for saved in reached if (saved / _MARKER).exists()]
+    for saved in set(reached) - set(whole[:keep]):
         _remove_checkpoint(saved)
 
 
-class _Saver(ThreadPoolExecutor):
-    """Writes a run's checkpoints from another thread, one at a time, and keeps the newest."""
-
-    def __init__(self, folder: Path, config: Config) -> None:
-        super().__init__(1)
-        self._folder = folder
-        # Every checkpoint holds the probe. Made now, it cannot delay a save when the machine is being taken away.
-        self._saving: Future[Any] | None = self.submit(_probe, config) if is_first_host() else None
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        self._saving = self.submit(self._write, checkpoint)
-
-    def check(self, *, wait: bool) -> None:
-        """Raise the last save's error, if it has one."""
-        if self._saving and (wait or self._saving.done()):
-            self._saving.result()
-
-    def _write(self, checkpoint: Checkpoint) -> None:
-        step = checkpoint.run["step"]
-        _remove_checkpoint(path := self._folder / f"step_{step:06d}")  # one that `_rewind_folder` kept
-        save_checkpoint(path, checkpoint)
-        _remove_older(self._folder, step, keep=_KEPT_CHECKPOINTS)
+def _save_step(folder: Path, checkpoint: Checkpoint) -> None:
+    step = checkpoint.run["step"]
+    path = folder / f"step_{step:06d}"
+    _remove_checkpoint(path)  # a damaged one that `_rewind_folder` kept
+    save_checkpoint(path, checkpoint)
+    _remove_older(folder, step, keep=_KEPT_CHECKPOINTS)
 
 
 @contextlib.contextmanager
@@ -2656,10 +2629,9 @@ def _check_out_folder(folder: Path, parent: Path | None, overwrite: bool) -> Non
         # A run of ours that died before or in its first save has a lock file and no summary.
         found = [*_step_folders(folder), *folder.glob("metrics.jsonl"), *folder.glob("summary.json")]
         if found and (found[-1].name == "summary.json" or not (folder / ".lock").exists()):
-            cure = (
-                f"it lacks {_MARKER}: copy that again, " * bool(_unmarked_folders(folder))
-                + "choose another --out, or --overwrite"
-            )
+            cure = "choose another --out, or --overwrite"
+            if _unmarked_folders(folder):
+                cure = f"it lacks {_MARKER}: copy that again, {cure}"
             raise UserError(f"{found[0]} is not from a run that can resume; {cure}")
 
 
@@ -2708,13 +2680,14 @@ class Run:
         *,
         code: Path | None = None,
     ) -> None:
-        """`config` is for a stage that does not take its parent's. `code` is a user's file, whose edits get a note."""
+        """A run that makes a base model brings its own `config`. `code` is a user's file, whose edits get a note."""
         self._args, self._stage, self._parent, self._folder = args, stage, parent, Path(args.out)
         self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint}
-        ignored = _NOT_RECIPE | {field.name for field in fields(Config) if config and field.default is not MISSING}
-        self._recipe |= {f"--{key.replace('_', '-')}": value for key, value in vars(args).items() if key not in ignored}
+        self._recipe |= _recipe_flags(args)
         self._recipe["--val-data"] = getattr(args, "_val_fingerprint", None)  # from `open_inputs`
         self._architecture = _architecture(config) if config else {}
+        is_tracked = getattr(args, "wandb", None) or getattr(args, "tensorboard", None)
+        self._trackers = load_tool("trackers", "--wandb or --tensorboard") if is_tracked else None
         self._cleanup = contextlib.ExitStack()
         self._signals: list[int] = []
         self._resumed: Checkpoint | None = None
@@ -2741,37 +2714,30 @@ class Run:
         return self
 
     def rule(self, name: str, now: Any, *, formerly: Any) -> Any:
-        """A rule that changed between releases. A run keeps the one that it began with. Call this before `start`."""
+        """The value that `name` had when this run began: `now` for a new run, and `formerly` if none was recorded.
+
+        It lets a run end by its own rules after a release has changed them. Call it before `start`.
+        """
         self._rules[name] = self._resumed.run.get("rules", {}).get(name, formerly) if self._resumed else now
         return self._rules[name]
 
     def length(self, steps: int) -> int:
-        """`steps`, unless the run began under c3264af, which read some data otherwise. It then keeps its length."""
-        if self.rule("reader", 2, formerly=1) == 1 and self._resumed:
-            log("note: this run began with an earlier reader of conversations, so its remaining batches may differ")
-            return self._resumed.run["steps"]
-        return steps
+        """The steps of a run on conversations: `steps`, unless an earlier release began it and counted otherwise."""
+        return _earlier_length(self, self._resumed) or steps
 
     def start(
         self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
     ) -> State:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
-        self._steps, self._tokens = steps, layout.rows * layout.length
+        self._steps, self._tokens = steps, math.prod(layout.shape)
         fresh: dict[str, Any] = {"stage": self._stage, "step": 0, "steps": steps, "line": {}, "seconds": 0.0}
         resumed = {"id": os.urandom(8).hex()} | (self._resumed.run if self._resumed else fresh)
         self._id = resumed["id"]  # by which a tracker knows the run again
         check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
         self._meter = _Meter(resumed, self._tokens, self._tokens * flops_per_token(config), devices.peak_flops)
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
-        if (
-            self.step
-            and base.packing == "crop"
-            and self._stage == "pretrain"
-            and "rules" not in resumed
-            and not self._rules
-        ):
-            log("warning: this pretrain.py is older than common.py, so the packing changes here; use the new one")
+        self._makes_base = bool(self._architecture) or _is_earliest_pretrain_py(self._stage, self._resumed)
         if self.step:
             log(f"resuming from step {self.step}")
         state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
@@ -2779,9 +2745,15 @@ class Run:
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
             _rewind_folder(self._folder, self.step, checkpoint_space(config), self._args.overwrite)
-            self._meter.open(self._folder / "metrics.jsonl", _Trackers(self._args, resumed))
+            self._meter.open(self._folder / "metrics.jsonl")
             self._cleanup.callback(self._meter.close)
-        self._saver = self._cleanup.enter_context(_Saver(self._folder, config))
+            if self._trackers:
+                self._meter.mirror = self._cleanup.enter_context(
+                    self._trackers.mirror(_flags(self._args), resumed, log)
+                )
+        # Another thread writes checkpoints. Each holds the probe, which is made now so that it delays no save.
+        self._saver = self._cleanup.enter_context(ThreadPoolExecutor(1))
+        self._saving: Future[Any] = self._saver.submit(lambda: is_first_host() and _probe(config))
         return state
 
     @property
@@ -2799,7 +2771,8 @@ class Run:
     def record(self, state: State, loss: Array | dict[str, Array], **metrics: float) -> None:
         """Log the step just taken, save if it is time, and stop if told to. `loss` is what the train step gave."""
         self._meter.add(loss if isinstance(loss, dict) else {"loss": loss}, metrics)
-        self._saver.check(wait=False)
+        if self._saving.done():
+            self._saving.result()  # raises its error, if it had one
         overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
         stop, overdue = on_any_host(bool(self._signals), overdue)
         every = self._args.save_every
@@ -2837,16 +2810,18 @@ class Run:
     def _save(self, state: State, wait: bool) -> None:
         meter = self._meter
         meter.settle()
-        self._saver.check(wait=True)
-        # Nothing resumes from the last step, and only a base model's moments pass on to another stage.
-        moments = state.moments if self.step < self._steps or self._stage == "pretrain" else {}
-        arrays = [_host_arrays(tree) for tree in (state.params, moments)]
+        self._saving.result()
+        # Nothing resumes from the last step, and only a base model's optimizer state passes on to another stage.
+        weights = _host_arrays(state.params)
+        optimizer_state = _host_arrays(state.moments) if self.step < self._steps or self._makes_base else {}
         run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe, "id": self._id}
         run |= {"rules": self._rules, "code": code_fingerprint(), "line": dict(meter.line), "seconds": meter.seconds}
         if is_first_host():
             meter.make_safe()
-            self._saver.save(Checkpoint(self._config, self._tokenizer, self._base, arrays[0], arrays[1], run))
-            self._saver.check(wait=wait)
+            checkpoint = Checkpoint(self._config, self._tokenizer, self._base, weights, optimizer_state, run)
+            self._saving = self._saver.submit(_save_step, self._folder, checkpoint)
+        if wait:
+            self._saving.result()
         meter.restart_clock()
         self._saved_at = time.monotonic()
 
@@ -2869,8 +2844,7 @@ class Run:
 # ======================================================================================================================
 
 _FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_MAX_RECORD = 1 << 27  # characters in a JSONL line or a CSV field
-_MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
+_MAX_RECORD = 1 << 27  # characters in a line
 _MAX_NESTING = 64
 _TEXT_PIECE = 1 << 20  # a longer text file is read as several documents, so that memory stays bounded
 _NOT_UNICODE = re.compile("[\0\ud800-\udfff]")
@@ -2949,7 +2923,7 @@ def read_records(
     path: Path,
     text_key: str = "text",
     *,
-    columns: Collection[str] | None = None,
+    columns: Container[str] | None = None,
     rows: np.ndarray | None = None,
     keep_case: bool = False,
 ) -> Iterator[tuple[str, Any]]:
@@ -2964,19 +2938,16 @@ def read_records(
             records: Iterable[tuple[int, Any]] = _parquet_records(file, columns, rows)
         elif kind in (".txt", ".md"):
             records = ((line, {text_key: text}) for line, text in _text_pieces(_as_text_file(file), path))
-        elif kind in (".csv", ".tsv"):
-            records = _csv_records(_as_text_file(file), path)
-        elif kind == ".json":
-            records = _json_records(_as_text_file(file), path)
+        elif kind in (".csv", ".tsv", ".json"):
+            records = _converted_records(_as_text_file(file), path)
         else:
-            lines = enumerate(_lines(_as_text_file(file), path), 1)
-            records = ((number, _jsonl_record(line, path, number)) for number, line in lines if line.strip())
+            records = _jsonl_records(_as_text_file(file), path)
         for number, record in records:
             where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
             yield where, _tidy(record, where, keep_case=keep_case)
 
 
-def _parquet_records(file: Any, columns: Collection[str] | None, rows: np.ndarray | None) -> Iterator[tuple[int, Any]]:
+def _parquet_records(file: Any, columns: Container[str] | None, rows: np.ndarray | None) -> Iterator[tuple[int, Any]]:
     table = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
     names, end = table.schema_arrow.names, 0
     used = [name for name in names if columns is None or name.strip().lower() in columns]
@@ -3015,47 +2986,6 @@ def _text_pieces(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
         line += piece.count("\n")
 
 
-def _csv_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    filled = ((index, line) for index, line in enumerate(_lines(text, path)) if line.strip(",;\t \n"))
-    skipped, header = next(filled, (0, ""))
-    delimiter = max("\t,;" if _format(path) == ".tsv" else ",;\t", key=header.count)
-    if named := re.fullmatch(r"sep=(.)\s*", header, re.IGNORECASE):  # Excel's way to name the delimiter
-        delimiter, (skipped, header) = named[1], next(filled, (skipped, ""))
-    csv.field_size_limit(_MAX_RECORD)
-
-    def read(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
-        text.seek(0)
-        lines, spaced = itertools.islice(_lines(text, path), skipped, None), f"{delimiter} " in header
-        return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
-
-    quoting: Any = csv.QUOTE_MINIMAL
-    if delimiter == "\t":  # many programs write tabs with no quoting at all
-        try:
-            sum(1 for _ in read())
-        except csv.Error:
-            _notice_once(f"{path}: its quotation marks do not enclose whole fields, so they are read as text")
-            quoting = csv.QUOTE_NONE
-    reader, line = read(quoting), skipped + 1
-    try:
-        headings = [name.strip() for name in next(reader, ())]
-        names = [name or f"column {at}" for at, name in enumerate(headings, 1)]
-        if len({name.lower() for name in names}) < len(names):
-            raise csv.Error("two columns have the same name")
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                if len(cells) < len(names) or any(cells[len(names) :]):
-                    title = f" (line {skipped + 1} is taken for the header: remove it if it is a title above that)"
-                    raise csv.Error(f"{len(cells)} fields under {len(names)} headings" + title * (len(names) == 1))
-                if delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(cells) == 1) for cell in cells):
-                    raise csv.Error("a quotation mark seems to join several rows into one (JSONL leaves no doubt)")
-                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in headings}
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
-        raise UserError(f"{path}, line {line}: {error}; {rule}") from None
-
-
 def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
     """The value that starts at index `at`, which is on line `line`, and the index past it."""
     try:
@@ -3069,34 +2999,29 @@ def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
         raise UserError(f"{path}, line {line}: {error}") from None
 
 
-def _jsonl_record(line: str, path: Path, number: int) -> Any:
-    line = line.strip().removeprefix("\ufeff")  # files that were joined keep a byte-order mark each
-    if line == "[":
-        raise UserError(
-            f"{path}, line {number}: an array spans several lines, which JSONL forbids; name the file .json"
-        )
-    record, end = _parse_json(line, 0, path, number)
-    if end < len(line):
-        raise UserError(f"{path}, line {number}: text follows the JSON value; JSONL has one value on each line")
-    return record
+def _jsonl_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_lines(text, path), 1):
+        if not line.strip():
+            continue
+        line = line.strip().removeprefix("\ufeff")  # files that were joined keep a byte-order mark each
+        where = f"{path}, line {number}"
+        if line == "[":
+            raise UserError(f"{where}: an array spans several lines, which JSONL forbids; name the file .json")
+        record, end = _parse_json(line, 0, path, number)
+        if end < len(line):
+            raise UserError(f"{where}: text follows the JSON value; JSONL has one value on each line")
+        yield number, record
 
 
-def _json_records(file: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """The elements of an array, or else one value after another."""
-    if len(text := file.read(_MAX_JSON + 1)) > _MAX_JSON:
-        raise UserError(f"{path} is longer than the limit of {_MAX_JSON:,} characters for .json; use JSONL")
-    text, gap = _check_text(text, path, 1).rstrip(), re.compile(r"[\s,]*")
-    at, line, counted, end = 0, 1, 0, len(text)
-    if (array := re.match(r"\s*\[\s*(?=(\{)?)", text)) and text.endswith("]"):
-        first = _parse_json(text, array.end(), path, 1 + array[0].count("\n"))[0] if array[1] else {}
-        if not any(set(map(str.lower, first)) >= keys for keys in ({"role"}, {"from", "value"})):  # or it holds turns
-            at, end = array.end(), end - 1
-    while (at := gap.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        record, at = _parse_json(text, at, path, line)
-        if at > end:
-            raise UserError(f"{path}, line {line}: not valid JSON (the array is never closed)")
-        yield line, record
+def _converted_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    convert = load_tool("convert", f"reading {path}")
+    try:
+        if _format(path) == ".json":
+            yield from convert.json_records(text, path, _check_text, _parse_json)
+        else:
+            yield from convert.csv_records(text, path, _lines, _notice_once)
+    except convert.BadFile as error:
+        raise UserError(error) from None
 
 
 def _tidy(value: Any, where: str, depth: int = 0, *, keep_case: bool = False) -> Any:
@@ -3443,29 +3368,9 @@ def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[st
     return _exchange(text, answer)._replace(letters=tuple(letters))
 
 
-# ---- Users' files
+# ---- Users' files. The plain shapes are read here, and tools/convert.py rewrites any other as one of them.
 
-# The names that published files give to each thing. `--fields` adds a user's own.
-_NAMES_OF = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
-    "history": ("history",),
-    "turns": ("messages", "conversations", "conversation", "contents"),
-    "passage": ("context", "passage", "body"),
-    "prompt": ("question", "instruction", "prompt", "problem", "query", "input"),
-    "options": ("options", "choices"),
-    "answer": ("answer", "output", "completion", "solution", "response", "chosen", "target", "answerkey"),
-    # False or 0 in one of these means "do not train on this", on a row, a turn or a part.
-    "mark": ("train", "training", "weight", "loss_weight", "loss_mask", "loss", "kto_tag", "label"),
-    "refused": ("image", "images", "image_url", "video", "videos", "audio", "audios", "train_detail")
-    + ("tools", "functions", "tool_calls", "function_call"),
-}
-# Where a row has several prompts or answers, those that go together come first.
-_PAIRS = [*zip(_NAMES_OF["prompt"][:4], _NAMES_OF["answer"][:4], strict=True)]
-_PAIRS += itertools.product(_NAMES_OF["prompt"], _NAMES_OF["answer"])
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
-
-# From --fields: the columns for "system", "prompt", "answer" and "ignore". No columns for "answer" means that only
+# From --fields: the columns for "system", "prompt", "answer" and "ignore". An empty list for "answer" means that only
 # the prompts are wanted, each as a `Record`.
 Fields = dict[str, list[str]]
 
@@ -3474,10 +3379,6 @@ def _as_text(value: Any, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
         raise ValueError(f"{name} must be some text, not {value!r:.40}")
     return format(Decimal(str(value)), "f") if isinstance(value, float) else str(value)  # 0.00001, and not 1e-05
-
-
-def _is_blank(value: Any) -> bool:
-    return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [], {})
 
 
 def _is_sum(expression: str, result: str) -> bool:
@@ -3493,232 +3394,130 @@ def _said(content: Any) -> str:
     return "".join(part["text"] for part in _parts(content) if part["type"] == "text" and part.get("train", True))
 
 
-class _Reader:
-    """Turns records of any shape into conversations. It takes each field out as it uses it, and notes what is left."""
+def _is_plain(record: Any) -> bool:
+    """Whether `_read_plain` knows all that a record holds, and so would drop nothing."""
+    match record:
+        case {"question": str(), "answer": str() | int() | float(), **others}:
+            return not others
+        case {"messages": list(turns), "answer": str(answer), "letters": list(letters), **others} if answer in letters:
+            pass
+        case {"messages": list(turns), "answer": str(answer), **others} if answer.strip():
+            pass
+        case {"messages": list(turns), **others}:
+            pass
+        case _:
+            return False
+    return not others and all(map(_is_plain_turn, turns))
 
-    def __init__(self, fields: Fields | None = None) -> None:
-        self._fields = fields or {}
-        self._missing = set(itertools.chain(*self._fields.values()))  # until a record has them
-        self.columns = self._missing.union(*_NAMES_OF.values(), ["masked"]) - set(self._fields.get("ignore", ()))
-        self.prompts_only = self._fields.get("answer") == []
-        self._unused: dict[str, None] = {}
+
+def _is_plain_turn(turn: Any) -> bool:
+    match turn:
+        case {"role": "system" | "user" | "assistant", "content": str(), **others}:
+            return not others
+        case {"role": "assistant", "content": list(parts), **others}:
+            return not others and all(map(_is_plain_part, parts))
+    return False
+
+
+def _is_plain_part(part: Any) -> bool:
+    match part:
+        case {"type": "text" | "python" | "python_output", "text": str(), **others}:
+            return others in ({}, {"train": False})
+    return False
+
+
+def _content(content: Any, name: str) -> Any:
+    """A message's content: a string if it is all text to train on, and otherwise its parts."""
+    parts: list[dict[str, Any]] = []
+    for part in _parts(content):
+        if parts and part["type"] == parts[-1]["type"] == "text" and part.keys() == parts[-1].keys():
+            part = part | {"text": parts.pop()["text"] + part["text"]}  # joined, since a token may span the two
+        parts.append(part)
+    is_text = all(part["type"] == "text" and "train" not in part for part in parts)
+    return _as_text(_said(parts), f"the content of {name}") if is_text else parts
+
+
+def _reply(answer: Any) -> Message:
+    return {"role": "assistant", "content": _with_calls(_as_text(answer, "the answer"), _is_sum)}
+
+
+def _read_plain(record: dict[str, Any], counts: Counter[str]) -> Conversation | None:
+    """None if there is nothing to train on. What is dropped goes into `counts`, and a fault raises ValueError."""
+    turns, answer = record.get("messages", []), record.get("answer")
+    if "question" in record:
+        turns = [{"role": "user", "content": _as_text(record["question"], "the question")}]
+    if answer is not None and turns and turns[-1]["role"] == "user":
+        turns, answer = [*turns, _reply(answer)], None
+
+    messages: list[Message] = []
+    for number, turn in enumerate(turns, 1):
+        role, name = turn["role"], f"message {number}"
+        expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+        if role != expected and (role, number) != ("system", 1):
+            raise ValueError(f"{name} has the role {role!r} where the {expected}'s turn should come")
+        if turn["content"] or role != "system":
+            messages.append({"role": role, "content": _content(turn["content"], name)})
+    if not any(message["role"] == "assistant" for message in messages):
+        raise ValueError("the assistant never speaks, so there is nothing to learn")
+
+    if messages[-1]["role"] == "user":
+        counts["last user turn(s) with no reply are dropped"] += 1
+    while messages and not (messages[-1]["role"] == "assistant" and _is_trained(messages[-1]["content"])):
+        messages.pop()  # no target follows it, so it teaches nothing
+    if not messages:
+        return None
+    return Conversation(messages, answer or _said(messages[-1]["content"]), tuple(record.get("letters", ())))
+
+
+class _Reader:
+    """Turns the records of a user's source into conversations, and loads the converter only if one needs it."""
+
+    def __init__(self, name: str, fields: Fields) -> None:
+        self._name, self._fields = name, fields
+        self.prompts_only = fields.get("answer") == []
         self._counts: Counter[str] = Counter()
 
-    def notices(self) -> list[str]:
-        found = [f"{count:,} {what}" for what, count in self._counts.items() if count]
-        if self._unused and not self.prompts_only:
-            found.append(f"not used: {', '.join(self._unused)}. --fields can put a row's field to use")
-        return found + [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
+    @functools.cached_property
+    def _converter(self) -> Any:
+        purpose = f"{self._name} has more than plain messages, or a question and an answer, so reading it"
+        return load_tool("convert", purpose).Converter(self._fields, self._counts, _as_text, _reply, _multiple_choice)
 
-    def __call__(self, record: Any) -> Conversation | None:
-        """None for a record with nothing to train on. Raises ValueError, naming what is wrong."""
-        row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
-        left_out = "record(s) marked as not for training are left out (--fields ignore=NAME passes over a mark)"
-        if not self._open(row, "the record"):
-            self._counts[left_out] += 1
-            return None
+    def __contains__(self, column: Any) -> bool:
+        """Whether a Parquet column may be used. Others, such as pictures, are not even read."""
+        is_plain = column in ("messages", "question", "answer", "letters")
+        return is_plain or self.prompts_only or column in self._converter.columns
+
+    def __call__(self, written: Any, where: str) -> Conversation | None:
+        record = written
         if self.prompts_only:
-            row = {key: value for key, value in row.items() if key not in _NAMES_OF["answer"]} | {"answer": "(none)"}
-        turns, answer, letters = self._turns(row)
-        system = _take(row, _NAMES_OF["system"])
-        messages = self._messages([*_history(_take(row, _NAMES_OF["history"]) or []), *turns], system)
-        self._close(row, "")
-        while messages and not (messages[-1]["role"] == "assistant" and _is_trained(messages[-1]["content"])):
-            messages.pop()  # nothing follows it, so it changes no target
-        if not messages:
-            self._counts[left_out] += 1
-            return None
-        return Conversation(messages, answer or _said(messages[-1]["content"]), letters)
+            written = written if isinstance(written, dict) else {"messages": written}
+            record = _tidy(written, where) | {"answer": "(none)"}
+        if any(self._fields.values()) or not _is_plain(record):
+            record = self._converter(record)
+        found = record and _read_plain(record, self._counts)
+        if not found:
+            cure = "--fields ignore=NAME passes over a mark"
+            self._counts[f"record(s) marked as not for training are left out ({cure})"] += 1
+        elif self.prompts_only:
+            found = Record(*found)
+            found.row, found.where = written, where
+        return found
 
-    def _renamed(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Each of the user's choices takes the place of a usual name."""
-        self._missing -= record.keys()
-        row = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
-        chosen = {role: [row[name] for name in names if name in row] for role, names in self._fields.items() if names}
-        row = {key: value for key, value in row.items() if all(key not in names for names in self._fields.values())}
-        for role, values in chosen.items():
-            if role in ("prompt", "answer") and not values:
-                raise ValueError(f"--fields names {self._fields[role][0]!r} as the {role}, but it is null or missing")
-            if role != "ignore":
-                kinds = [role, *["turns", "passage", "options"] * (role == "prompt")]  # which is the whole prompt
-                self._close({name: row.pop(name) for kind in kinds for name in _NAMES_OF[kind] if name in row}, "")
-                texts = (_as_text(value, f"the {role}") for value in values if not _is_blank(value))
-                row[_NAMES_OF[role][0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
-        return row
-
-    def _open(self, item: dict[str, Any], name: str) -> bool:
-        """Refuse what the model cannot learn from, and say whether the marks allow training."""
-        for key in _NAMES_OF["refused"]:
-            if not _is_blank(item.get(key)):
-                cure = "--fields ignore=NAME passes over a record's field"
-                raise ValueError(f"{name} has {key}, but the model learns only from text and its calculator; {cure}")
-        allowed = item.pop("masked") is False if isinstance(item.get("masked"), bool) else True
-        for key in _NAMES_OF["mark"]:
-            if isinstance(item.get(key), list) and 0 in item[key] and key != "label":
-                raise ValueError(
-                    f"{name} has a list in {key}; put each mark on its turn, or give --fields ignore={key}"
-                )
-            value = str(item.get(key)).strip().lower()
-            is_kto = key == "label" and "completion" in item  # elsewhere 0 names a class, and a loss of 0 is a score
-            number = value.removesuffix(".0") if is_kto or key not in ("label", "loss") else None
-            if value in ("true", "false") or number in ("0", "1"):
-                allowed &= value == "true" or number == "1"
-                del item[key]
-        return allowed
-
-    def _close(self, item: dict[str, Any], place: str) -> None:
-        self._unused |= {f"{key!r}{place}": None for key, value in item.items() if not _is_blank(value)}
-
-    def _turns(self, row: dict[str, Any]) -> tuple[list[Any], str, tuple[str, ...]]:
-        """The turns, the answer to grade by if that is not the last reply, and any letters to choose among."""
-        if (turns := _take(row, [key for key in _NAMES_OF["turns"] if isinstance(row.get(key), list)])) is not None:
-            name = next((name for name in _NAMES_OF["answer"] if not _is_blank(row.get(name))), None)
-            return turns + (self._reply(row, name) if name and _role(turns[-1]) == "user" else []), "", ()
-        if isinstance(chosen := row.get("chosen"), list) and chosen and _role(chosen[0]) != "assistant":
-            return self._reply(row, "chosen"), "", ()  # it repeats the prompt
-        if not (pairs := [pair for pair in _PAIRS if row.keys() >= set(pair)]):
-            shapes = (
-                "messages, or a prompt and an answer (--fields names their columns; a table's header is its first line)"
-            )
-            raise ValueError(f"a conversation needs {shapes}; found the keys {list(row)}, leaving out any null")
-        asks, answers = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
-        if isinstance(prompt := row.pop(asks), list):
-            return prompt + self._reply(row, answers), "", ()
-        question = _as_text(prompt, "the question")
-        for key in (*_NAMES_OF["passage"], "input"):
-            if (text := _take(row, [key])) is None:
-                continue
-            text = "\n\n".join(text) if isinstance(text, list) and all(type(x) is str for x in text) else text
-            text = _as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
-            if (key, asks) == ("input", "instruction") or text not in question:  # a prompt may hold it already
-                question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
-                self._counts[f"prompt(s) are joined with {key!r}"] += 1
-        options = _take(row, _NAMES_OF["options"])
-        if lettered := _lettered(options) if isinstance(options, list | dict) else {}:
-            if letter := self._letter(row[answers], lettered):
-                del row[answers]
-                return _multiple_choice(question, [*lettered.values()], [*lettered], letter)
-            options = "\n".join(f"{letter}. {text}" for letter, text in lettered.items())
-        question += "" if options is None else "\n" + _as_text(options, "the options")
-        turns = [{"role": "user", "content": question}, *self._reply(row, answers)]
-        short = _take(row, ["answer"]) if answers == "solution" else None
-        short = self._letter(short, lettered) or short
-        return turns, "" if short is None else _as_text(short, "the answer"), ()
-
-    def _reply(self, row: dict[str, Any], name: str) -> list[Any]:
-        if name == "chosen":
-            self._counts["record(s) of preferences are trained on 'chosen' alone"] += 1
-        if isinstance(reply := row.pop(name), list | dict) and reply:
-            return reply if isinstance(reply, list) else [reply]
-        return [{"role": "assistant", "content": _with_calls(_as_text(reply, "the answer"), _is_sum)}]
-
-    def _letter(self, answer: Any, options: dict[str, str]) -> str | None:
-        """The option that an answer names by its letter or, as in MMLU, by its place. None if it is just text."""
-        said = str(answer).strip()
-        is_place = said not in options and said.isdecimal() and (type(answer) is int or said not in options.values())
-        letter = [*options][int(said)] if is_place and int(said) < len(options) else said
-        if letter not in options:
-            if is_place and options and said not in options.values():
-                raise ValueError(f"the answer {said} is no option, and no place among them counted from 0")
-            return None
-        if said in options.values() and options[letter] != said:
-            cure = (
-                "write each option and the answer so that they cannot be confused, or put the options in the question"
-            )
-            raise ValueError(f"the answer {said} could be option {letter} or the option that reads {said}; {cure}")
-        self._counts["answer(s) are taken as the place of an option, counted from 0"] += is_place
-        return letter
-
-    def _messages(self, turns: list[Any], system: Any) -> list[Message]:
-        if not all(isinstance(turn, dict) for turn in turns):
-            raise ValueError("the messages must be a list of objects with a role and a content")
-        messages: list[Message] = []
-        for number, turn in enumerate(map(dict, turns), 1):
-            role, name = _role(turn), f"message {number}"
-            expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
-            given = _take(turn, ["role", "from"])
-            if role != expected and (role, number) != ("system", 1):
-                raise ValueError(f"{name} has the role {given!r} where the {expected}'s turn should come")
-            is_trained = self._open(turn, name)
-            key = next((key for key in ("content", "value", "parts", "text") if turn.get(key) is not None), "content")
-            if (content := turn.pop(key, None)) or role != "system":
-                messages.append({"role": role, "content": self._content(content, role, is_trained, name)})
-            self._close(turn, " of a turn")
-        if not any(message["role"] == "assistant" for message in messages):
-            raise ValueError("the assistant never speaks, so there is nothing to learn")
-        if messages[-1]["role"] == "user":
-            self._counts["last user turn(s) with no reply are dropped"] += 1
-        if system is not None:
-            text = self._content(system.get("parts") if isinstance(system, dict) else system, "system", True, "system")
-            if messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": text})
-            elif messages[0]["content"] != text:
-                self._close({"system": text}, " beside a system turn")
-        return messages
-
-    def _content(self, content: Any, role: str, is_trained: bool, name: str) -> Any:
-        """A string if it is all plain text, and otherwise parts."""
-        kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
-        parts: list[dict[str, Any]] = []
-        for part in content if isinstance(content, list) else _parts(_as_text(content, f"the content of {name}")):
-            part = dict(part) if isinstance(part, dict) else {"text": part}
-            kind, text = str(part.pop("type", None) or "text").lower(), part.pop("text", None)
-            if kind not in kinds or not isinstance(text, str):
-                raise ValueError(
-                    f"each part of the content of {name} needs a text and a type among: {', '.join(kinds)}"
-                )
-            mark = {} if (self._open(part, name) and is_trained) or role != "assistant" else {"train": False}
-            self._close(part, " of a part")
-            if parts and parts[-1] | {"text": ""} == {"type": "text", "text": ""} | mark and kind == "text":
-                text = parts.pop()["text"] + text  # tokens may span the two
-            parts.append({"type": kind, "text": text} | mark)
-        is_plain = all(part.keys() == {"type", "text"} and part["type"] == "text" for part in parts)
-        return _as_text(_said(parts), f"the content of {name}") if is_plain else parts
-
-
-def _take(item: dict[str, Any], names: Iterable[str]) -> Any:
-    """Remove and return the first of these fields that holds something."""
-    return next((item.pop(name) for name in names if not _is_blank(item.get(name))), None)
-
-
-def _role(turn: Any) -> str:
-    name = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
-    return _ROLES.get(str(name).strip().lower(), "")
-
-
-def _lettered(options: Any) -> dict[str, str]:
-    if isinstance(options, list):
-        options = dict(zip(string.ascii_uppercase[: len(options)], options, strict=True))
-    elif options.keys() == {"label", "text"}:  # as in ARC
-        options = dict(zip(options["label"], options["text"], strict=True))
-    return {str(letter).upper(): _as_text(text, "an option") for letter, text in options.items() if text is not None}
-
-
-def _history(pairs: Any) -> list[Message]:
-    if isinstance(pairs, list) and all(map(_role, pairs)):  # turns already
-        return pairs
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise ValueError("history must be a list of [prompt, reply] pairs; --fields ignore=history passes over it")
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    def notices(self) -> list[str]:
+        counted = [f"{count:,} {what}" for what, count in self._counts.items()]
+        return counted + (self._converter.notices() if "_converter" in vars(self) else [])
 
 
 def _parse_records(
-    records: Iterable[tuple[str, Any]], parse: Callable[[Any], Conversation | None], *, lenient: bool
+    records: Iterable[tuple[str, Any]], parse: Callable[[Any, str], Conversation | None], *, lenient: bool
 ) -> Iterator[Conversation]:
-    """A bad record is an error. `lenient` only reports a few, for public data that a user cannot mend."""
-    problems, count, keeps_rows = [], 0, getattr(parse, "prompts_only", False)
+    """A bad record is an error. `lenient` allows one in twenty, for public data that a user cannot mend."""
+    problems, count = [], 0
     for where, record in records:
         count += 1
         try:
-            found = parse(_tidy(record, where) if keeps_rows else record)
-            if found and keeps_rows:
-                found = Record(*found)
-                found.row, found.where = record if isinstance(record, dict) else {"messages": record}, where
-            yield from filter(None, [found])
+            if found := parse(record, where):
+                yield found
         except (LookupError, TypeError, ValueError) as error:
             problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
             if not lenient:
@@ -3738,9 +3537,10 @@ def _conversation_files(source: Source) -> list[Path]:
     return kept or files
 
 
-def _read_conversations(source: Source, reader: _Reader) -> list[Conversation]:
-    whole = reader.prompts_only  # a user's reward gets each record as it was written
-    read = functools.partial(read_records, columns=None if whole else reader.columns, keep_case=whole)
+def _read_conversations(source: Source, fields: Fields | None) -> list[Conversation]:
+    reader = _Reader(source.name, fields or {})
+    # A user's reward gets each record with its keys as they were written.
+    read = functools.partial(read_records, columns=reader, keep_case=reader.prompts_only)
     records = itertools.chain.from_iterable(map(read, _conversation_files(source)))
     rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
     for notice in reader.notices():
@@ -3760,6 +3560,10 @@ class _DataSet(NamedTuple):
     train_split: str = "train"
 
 
+def _smoltalk(row: Any) -> Conversation | None:
+    return _read_plain({"messages": row["messages"]}, Counter())
+
+
 def _mmlu(row: Any) -> Conversation:
     return _multiple_choice(row["question"], row["choices"], "ABCD", "ABCD"[row["answer"]])
 
@@ -3775,7 +3579,7 @@ def _humaneval(row: Any) -> Conversation:
 
 
 _DATA_SETS = {
-    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", lambda row: _Reader()(row["messages"])),
+    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", _smoltalk),
     "mmlu": _DataSet("cais/mmlu", "all", _mmlu, train_split="auxiliary_train"),
     "gsm8k": _DataSet("openai/gsm8k", "main", lambda row: _exchange(row["question"], row["answer"])),
     "arc-easy": _DataSet("allenai/ai2_arc", "ARC-Easy", _arc),
@@ -3812,20 +3616,21 @@ def _read_data_set(source: Source) -> list[Conversation]:
     """Its rows in nanochat's shuffled order. With a limit, little more than those is parsed."""
     data_set = _DATA_SETS[source.name]
     files = _data_set_files(data_set, source.split)
-    lenient = source.split != "test" or source.name == "smoltalk"  # a benchmark's score needs every row
+
+    def parse(records: Iterable[tuple[str, Any]]) -> list[Conversation]:
+        lenient = source.split != "test" or source.name == "smoltalk"  # a benchmark's score needs every row
+        return list(_parse_records(records, lambda row, _: data_set.parse(row), lenient=lenient))
+
     if not source.limit:
-        rows = list(_parse_records(itertools.chain(*map(read_records, files)), data_set.parse, lenient=lenient))
-        return [rows[index] for index in np.random.default_rng(42).permutation(len(rows))]
+        return shuffled(parse(itertools.chain(*map(read_records, files))), seed=42)
     starts = [0]
     for path in files:
         with _reading(path) as file:
             starts.append(starts[-1] + pq.read_metadata(file).num_rows)
     chosen = np.random.default_rng(42).permutation(starts[-1])[: source.limit * 11 // 10 + 100]  # some may be bad
-    found = [
-        record for path, start in zip(files, starts, strict=False) for record in read_records(path, rows=chosen - start)
-    ]
-    shuffled = (found[place] for place in chosen.argsort().argsort())
-    return list(_parse_records(shuffled, data_set.parse, lenient=lenient))[: source.limit]
+    in_files = (read_records(path, rows=chosen - start) for path, start in zip(files, starts, strict=False))
+    records = dict(zip(sorted(chosen), itertools.chain(*in_files), strict=True))
+    return parse(records[row] for row in chosen)[: source.limit]
 
 
 # ---- Generated tasks. Each gives a conversation and a key, which decides whether it is held out.
@@ -4036,7 +3841,7 @@ def load_conversations(
         held_out = source.split not in (None, "train")
         stream = _generate_task(source.name, tokenizer, held_out, "" if held_out else str(seed))
         return list(itertools.islice(stream, source.limit or (500 if held_out else 10_000)))
-    return _read_conversations(source, _Reader(fields))
+    return _read_conversations(source, fields)
 
 
 def fetch_sources(sources: Iterable[str]) -> str:
@@ -4057,7 +3862,7 @@ def check_sources(sources: Sequence[str], fields: Fields | None = None) -> None:
     fetch_sources(sources)
     for source in map(parse_source, sources):
         if source.name not in TASK_NAMES:
-            _read_conversations(source, _Reader(fields))
+            _read_conversations(source, fields)
 
 
 def load_mixture(
@@ -4113,6 +3918,24 @@ class UserError(Exception):
     """Something the user can put right. Its message names the cause and the cure."""
 
 
+def _check_config(config: Config) -> None:
+    if not re.fullmatch("[SL]+", config.window_pattern):
+        raise UserError(f"--window-pattern takes the letters S and L, as in SSSL, not {config.window_pattern!r}")
+    if config.heads % config.kv_heads:
+        raise UserError(f"--kv-heads {config.kv_heads} must divide the {config.heads} query heads")
+    gates = max(config.smear and config.smear_channels, config.value_embeddings and config.value_gate_channels)
+    if config.width % (2 * config.heads) or config.width < gates:
+        raise UserError(
+            f"the head size must be even and the width at least {gates}, which the gates read; change --head-dim"
+        )
+    if round(config.mlp_ratio * config.width) < 1 or min(config.smear_channels, config.value_gate_channels) < 1:
+        raise UserError("the MLP and the gates need at least one channel each; --without drops a part of the model")
+    if config.rotary_base < 1:
+        raise UserError(f"--rotary-base must be at least 1, not {config.rotary_base}")
+    if config.optimizer not in ("muon", "adamw"):
+        raise UserError(f"the optimizer is muon or adamw, not {config.optimizer!r}")
+
+
 def is_first_host() -> bool:
     # Asking for the process index starts a backend, which tok.py must not do.
     return not jax.distributed.is_initialized() or jax.process_index() == 0
@@ -4129,11 +3952,28 @@ def progress(items: Iterable[_T] | None = None, **options: Any) -> tqdm:
     return tqdm(items, disable=not (sys.stderr.isatty() and is_first_host()), dynamic_ncols=True, **options)
 
 
+_TOOLS = Path(__file__).resolve().with_name("tools")
+
+
+def load_tool(name: str, purpose: str) -> Any:
+    """The module tools/NAME.py, which only `purpose` needs. It is found by its path, so no other can pass for it."""
+    path, key = _TOOLS / f"{name}.py", f"jaxchat_tools_{name}"
+    if not path.exists():
+        raise UserError(f"{purpose} needs jaxchat's tools/{name}.py; copy it into {_TOOLS}")
+    if key not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(key, path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules[key] = module
+    return sys.modules[key]
+
+
 @functools.cache
 def code_fingerprint() -> str:
-    """Of this file and the running script, as they were when first asked for."""
+    """Of the code that decides what is learned, as it was when this was first called."""
     script = Path(getattr(sys.modules["__main__"], "__file__", None) or __file__)
-    return _digest(b"".join(path.read_bytes() for path in (Path(__file__), script) if path.is_file()))
+    paths = Path(__file__), script, _TOOLS / "convert.py"
+    return _digest(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
 
 class _Done(SystemExit):
@@ -4178,10 +4018,25 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.set_defaults(_in_recipe={})
+
+    def add_argument(self, *names: Any, recipe: bool | None = None, **options: Any) -> argparse.Action:
+        """A run resumes only if its flags are as they were, except for those declared with `recipe=False`.
+
+        That is for a flag that leaves what is learned alone, and for one that `Run` knows by other means, as it knows
+        a file by its contents.
+        """
+        action = super().add_argument(*names, **options)
+        if recipe is not None:
+            self.get_default("_in_recipe")[action.dest] = recipe
+        return action
 
     def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
         shown = "" if default in (None, []) else " (default: %(default)s)"
         self.add_argument(name, type=kind, default=default, help=help + shown, **options)
+
+    def switch(self, name: str, help: str, **options: Any) -> None:
+        self.add_argument(name, action="store_true", help=help, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see {self.prog} --help)")
@@ -4200,37 +4055,38 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
 
 
 def add_device_flags(parser: Parser, *, hosts: bool = True) -> None:
-    parser.flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
-    if not hosts:
-        return
-    env = os.environ.get
-    parser.flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
-    parser.flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
-    parser.flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
+    flag, env = functools.partial(parser.flag, recipe=False), os.environ.get
+    flag("--dtype", str, None, "default: bfloat16 where the device has it", choices=["bfloat16", "float32"])
+    if hosts:
+        flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
+        flag("--num-hosts", at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
+        flag("--host-id", at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
 
 
 def training_parser(description: str | None, *, eval_every: int) -> Parser:
     """The flags of every stage that trains."""
     parser = Parser(description)
-    parser.flag("--from", Path, None, "the checkpoint to start from", dest="parent", metavar="DIR")
-    parser.flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
     parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
-    parser.flag("--device-batch-size", at_least(1), None, "rows a device takes at once; changes only speed and memory")
-    tiles = [64, 128, 256, 512, 1024]
-    about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
-    parser.flag("--attention-tile", int, None, about, choices=tiles)
-    parser.add_argument("--remat", action="store_true", help="compute activations twice, to need far less memory")
-    parser.flag("--matmul", str, None, "eight-bit products in the layers, for Ada, Hopper and later", choices=["fp8"])
-    parser.add_argument("--plain-xla", action="store_true", help="on a GPU, compile with XLA's own defaults")
     for group in ("embedding", "unembedding", "matrix", "scalar"):
         parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
     parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
-    parser.flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
-    parser.flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
-    parser.flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
-    parser.flag("--wandb", str, None, "also send the metrics to this Weights & Biases project", metavar="PROJECT")
-    parser.add_argument("--tensorboard", action="store_true", help="also write the metrics to OUT/tensorboard")
-    parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
+
+    # The rest may change when a run resumes.
+    flag, switch = functools.partial(parser.flag, recipe=False), functools.partial(parser.switch, recipe=False)
+    flag("--from", Path, None, "the checkpoint to start from", dest="parent", metavar="DIR")
+    flag("--out", Path, None, "the folder to write, or to resume in", metavar="DIR")
+    switch("--overwrite", "discard what --out holds and start again")
+    flag("--device-batch-size", at_least(1), None, "rows in a device's microbatch; changes only speed and memory")
+    about = "changes only speed; ./run.sh check finds the best. Splash takes 128 or more, and cuDNN picks its own"
+    flag("--attention-tile", int, None, about, choices=[64, 128, 256, 512, 1024])
+    switch("--remat", "compute activations twice, to need far less memory")
+    flag("--matmul", str, None, "eight-bit matmuls in the layers, for Ada, Hopper and later", choices=["fp8"])
+    switch("--plain-xla", "on a GPU, compile with XLA's own defaults")
+    flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
+    flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
+    flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
+    flag("--wandb", str, None, "also send the metrics to this Weights & Biases project", metavar="PROJECT")
+    switch("--tensorboard", "also write the metrics to OUT/tensorboard")
     add_device_flags(parser)
     return parser
 
@@ -4240,48 +4096,41 @@ def training_devices(
 ) -> Devices:
     """`choose_devices`, as those flags ask."""
     devices = choose_devices(head_dim, args.dtype, among, args.attention_tile, memory)
-    # A CPU imitates eight-bit products, to show what they cost in quality.
+    # A CPU imitates eight-bit matmuls, to show what they cost in quality.
     if args.matmul and not (devices.has_fp8 or devices.on_cpu):
-        raise UserError(f"a {devices.kind} has no {args.matmul} products, so they would be slower; leave out --matmul")
+        raise UserError(f"a {devices.kind} has no {args.matmul} matmuls, so they would be slower; leave out --matmul")
     return replace(devices, remat=args.remat, matmul=args.matmul, tuned=not args.plain_xla)
 
 
 def add_fields_flag(parser: Parser) -> None:
     class Parse(argparse.Action):
         def __call__(self, parser: Any, args: argparse.Namespace, words: Any, _: Any = None) -> None:
-            args.fields, role = args.fields or {}, ""
-            for word in ",".join(words).lower().split(","):
-                role, column = map(str.strip, word.split("=", 1) if "=" in word else (role, word))
-                if role not in ("system", "prompt", "answer", "ignore") or not column:
-                    parser.error(f"--fields takes system=, prompt=, answer= or ignore=, and columns; not {word!r}")
-                args.fields.setdefault(role, []).append(column)
+            args.fields = load_tool("convert", "--fields").add_fields(args.fields or {}, words, parser.error)
 
     about = "the columns of your files, as in: system=rules prompt=title,text answer=reply ignore=label"
     parser.add_argument("--fields", action=Parse, nargs="+", metavar="ROLE=COLUMNS", help=about)
 
 
 def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:
-    """The flags of the three stages that learn from conversations."""
+    """The flags of the chat stages: midtraining, SFT and RL."""
     parser = training_parser(description, eval_every=eval_every)
-    sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
-    parser.flag("--data", str, None, f"{sources} (default: {' '.join(mixture)})", nargs="+", metavar="SRC")
-    parser.flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
-    parser.flag(
-        "--init-lr-frac",
-        at_least(0, float),
-        init_lr_frac,
-        "multiplies every learning rate, as does a small batch's scale",
-    )
+    about = "multiplies every learning rate; a small batch lowers them further"
+    parser.flag("--init-lr-frac", at_least(0, float), init_lr_frac, about)
     add_fields_flag(parser)
-    parser.flag(
-        "--preview", at_least(1), None, "print N conversations as the model will see them, and stop", metavar="N"
-    )
-    parser.add_argument("--download-only", action="store_true", help="fetch and check the data, and stop")
+    flag = functools.partial(parser.flag, recipe=False)
+    sources = f"files, folders or names, as NAME[:SPLIT][:FIRST_N][:xREPEATS]; the names are {', '.join(TASK_NAMES)}"
+    flag("--data", str, None, f"{sources} (default: {' '.join(mixture)})", nargs="+", metavar="SRC")
+    flag("--val-data", str, None, "what to validate on (default: a held-out part)", nargs="+", metavar="SRC")
+    flag("--preview", at_least(1), None, "print N conversations as the model will see them, and stop", metavar="N")
+    parser.switch("--download-only", "fetch and check the data, and stop", recipe=False)
     return parser
 
 
 def tuning_peak(args: argparse.Namespace, total_batch_size: int) -> float:
-    """Their highest rate multiplier. Their rates suit the speedrun, and must shrink for a smaller batch."""
+    """A chat stage's highest learning-rate multiplier.
+
+    The default rates were tuned at the reference batch, so a smaller batch lowers them, by its square root.
+    """
     return args.init_lr_frac * min(1, math.sqrt(total_batch_size / REFERENCE_BATCH))
 
 
@@ -4293,18 +4142,19 @@ def _preview(args: argparse.Namespace, sources: Sequence[str], sampled: bool) ->
     loaded = {
         source: load_conversations(source, tokenizer, args.seed, args.fields) for source in map(parse_source, sources)
     }
-    for row in itertools.islice(filter(None, itertools.chain(*itertools.zip_longest(*loaded.values()))), args.preview):
+    in_turn = [row for rows in itertools.zip_longest(*loaded.values()) for row in rows if row]
+    for row in in_turn[: args.preview]:
         if sampled:
-            prompt = tokenizer.decode(tokens := tokenizer.prompt(row.messages[:-1]))
-            shown = f"{prompt}\u27e6a sampled reply\u27e7\nthe answer to match: {row.answer}"
-            print(shown + " [too long, so left out]" * (len(tokens) > config.context), end="\n\n")
+            tokens = tokenizer.prompt(row.messages[:-1])
+            note = " [too long, so left out]" if len(tokens) > config.context else ""
+            print(f"{tokenizer.decode(tokens)}⟦a sampled reply⟧\nthe answer to match: {row.answer}{note}\n")
             continue
         tokens, trained = (np.asarray(array).tolist() for array in tokenizer.render(row.messages)[:2])
         for is_target, span in itertools.groupby(range(min(len(tokens), config.context + 1)), trained.__getitem__):
             text = tokenizer.decode([tokens[at] for at in span])
-            print(f"\u27e6{text}\u27e7" if is_target else text, end="")
+            print(f"⟦{text}⟧" if is_target else text, end="")
         print(f" [{cut:,} more tokens are cut off]\n" if (cut := len(tokens) - config.context - 1) > 0 else "\n")
-    log("the trained spans are in \u27e6 \u27e7")
+    log("the trained spans are in ⟦ ⟧")
     if not sampled:
         render_all(
             [row for source, rows in loaded.items() for row in rows * source.repeat], tokenizer, config.context, "given"
@@ -4319,7 +4169,7 @@ def open_inputs(
     moments: bool = False,
     sampled: bool = False,
 ) -> tuple[Checkpoint, str]:
-    """For those three stages: join the hosts, and return the parent checkpoint and the fingerprint of the data.
+    """For the chat stages: join the hosts, and return the parent checkpoint and the fingerprint of the data.
 
     `sampled` is for a stage that trains on the model's own replies.
     """
@@ -4339,3 +4189,55 @@ def open_inputs(
     args._val_fingerprint = fetch_sources(val_sources)  # its prompts are kept out of training, so it is in the recipe
     # Without --val-data, part of the data is held out, so that changes what is trained on.
     return parent, fetch_sources(sources) + ("" if val_sources else " less a held-out part")
+
+
+# ======================================================================================================================
+# 16. Earlier releases
+# ======================================================================================================================
+
+# Only the scripts and folders of earlier releases need this section. A new flag or feature adds nothing to it.
+
+# Their scripts declare these flags without `recipe=False`.
+_EARLIER_MARKS = dict.fromkeys(
+    """out parent data val_data overwrite device_batch_size attention_tile dtype coordinator num_hosts host_id
+    save_every save_minutes eval_every eval_tokens sample_every dry_run target vocab_size import_nanochat tokenizer
+    download_only remat matmul plain_xla without portable era wandb tensorboard preview keep short_window rotary_base
+    qk_gain mlp_ratio soft_cap smear_channels value_gate_channels value_gate_scale optimizer""".split(),
+    False,
+)
+
+# A format 1 checkpoint has no checksum, and no other keys than these.
+_FORMAT_1_KEYS = set("format config base run model tokenizer files".split())
+
+
+def _earlier_length(run: Run, resumed: Checkpoint | None) -> int | None:
+    """The length of a run that began under format 1, whose reader made other conversations of some files."""
+    if run.rule("reader", 2, formerly=1) == 1 and resumed:
+        log("note: this run began with an earlier reader of conversations, so its remaining batches may differ")
+        return resumed.run["steps"]
+    return None
+
+
+def _is_earliest_pretrain_py(stage: str, resumed: Checkpoint | None) -> bool:
+    """For a `Run` that was given no config. The first pretrain.py gave none, and cropped documents by another rule."""
+    if stage == "pretrain" and resumed and resumed.base.packing == "crop" and "rules" not in resumed.run:
+        log("warning: this pretrain.py is older than common.py, so the packing changes here; use the new one")
+    return stage == "pretrain"
+
+
+def _with_embeddings(params: Params, embeddings: dict[str, Array] | None) -> Params:
+    """For `forward(embeddings=...)`: `params`, with tables that give these rows whatever they are asked for."""
+    if not embeddings:
+        return params
+    tables = params.get("tables", {})
+    return params | {"tables": tables | {name: _GivenRows(rows, tables.get(name)) for name, rows in embeddings.items()}}
+
+
+class _GivenRows(NamedTuple):
+    rows: Array
+    table: Array | None
+
+    def look_up(self, ids: Array) -> Array:
+        extra = ids.shape[1] - self.rows.shape[1]  # `_embed` also asks for the token before the first
+        first = 0 * self.rows[:, :extra] if self.table is None else self.table[ids[:, :extra]]
+        return jnp.concatenate([first, self.rows], axis=1)

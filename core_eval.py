@@ -1,8 +1,8 @@
-"""Evaluate a checkpoint: CORE, ChatCORE, bits per byte, or any task with answers. Also writes a run's report card.
+"""Evaluate a checkpoint: CORE, ChatCORE, bits per byte, or any task with answers.
 
     python core_eval.py --from runs/gpu/base --tasks core bpb --data runs/gpu/tokens --json runs/gpu/base/eval.json
     python core_eval.py --from runs/demo/sft --tasks arithmetic questions.jsonl --num-samples 8
-    python core_eval.py --report runs/demo
+    python core_eval.py --report runs/demo      # the report card, by tools/report.py
 
 To put a model of another project through CORE, give a `Scorer` to `core_verdicts`, and the accuracies to `core_score`.
 """
@@ -10,14 +10,11 @@ To put a model of another project through CORE, give a `Scorer` to `core_verdict
 import argparse
 import functools
 import itertools
-import json
 import math
 import os
-import platform
 import random
 import re
 import secrets
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,7 +24,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
@@ -105,7 +101,7 @@ _CORE = {
     "bigbench_language_identification": _CoreTask(_LANGUAGE, 10000, 10, 0.091, 0.2566, 0.2500),
 }
 CORE_TASKS = tuple(_CORE)
-_GPT2_CORE = (0.1139, 0.2565)
+_GPT2_NAMES, _GPT2_CORE = ("GPT-2", "GPT-2 XL"), (0.1139, 0.2565)
 _BUNDLE_URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zip"
 
 
@@ -347,7 +343,7 @@ class _Result(NamedTuple):
 class _Job(NamedTuple):
     """A task whose data has been checked."""
 
-    settings: dict[str, Any]  # all that the result depends on, besides the checkpoint and the number format
+    settings: dict[str, Any]  # all that the result depends on, besides the checkpoint and the dtype
     run: Callable[[common.Model], _Result]
 
 
@@ -456,7 +452,7 @@ class _Mean(NamedTuple):
     key: str  # in the JSON file
     label: str
     value: float
-    margin: float  # half of its 95% interval
+    baselines: dict[str, float]  # of the tasks that it is the mean of
 
 
 def _means(results: dict[str, _Result]) -> list[_Mean]:
@@ -474,18 +470,18 @@ def _means(results: dict[str, _Result]) -> list[_Mean]:
             key, title = f"{key}_partial", f"{title} (partial: {', '.join(gaps)})"
         elif any(name in _CORE and result.total != _CORE[name].rows for name, result in ran.items()):
             title = f"{title} (on a bundle of {total:,} rows, not the published one)"
-        margin = math.hypot(*(np.ptp(_interval(ran[name])) / 2 / (1 - _BASELINES[name]) for name in ran)) / len(ran)
-        means.append(_Mean(key, title, core_score({name: result.value for name, result in ran.items()}), margin))
+        value = core_score({name: result.value for name, result in ran.items()})
+        means.append(_Mean(key, title, value, {name: _BASELINES[name] for name in ran}))
     return means
 
 
-def _markdown_table(rows: list[list[str]]) -> str:
-    """Aligned, so that it reads in a terminal too. Columns with only a heading are left out."""
-    columns = [[cell.replace("|", r"\|") for cell in column] for column in zip(*rows, strict=True) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    lines = [list(map(str.ljust, row, widths)) for row in zip(*columns, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _markdown_table(rows: list[dict[str, str]]) -> str:
+    """Aligned, so that it reads in a terminal too. Empty columns are left out."""
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    cells = [headings, *([row[heading].replace("|", r"\|") for heading in headings] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
 
 
 def _remarks(result: _Result) -> str:
@@ -498,47 +494,24 @@ def _remarks(result: _Result) -> str:
     return "; ".join(remarks + [f"{count:,} {what}" for what, count in counts.items() if count])
 
 
-def _interval(result: _Result, z: float = 1.96) -> tuple[float, float]:
-    """Wilson's, for an accuracy: 95% by default."""
-    share, pull = result.value, z * z / result.rows
-    middle, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull * pull / 4)
-    return max(0, (middle - reach) / (1 + pull)), min(1, (middle + reach) / (1 + pull))
-
-
-def _falls(columns: dict[str, dict[str, _Result]]) -> dict[tuple[str, str], str]:
-    """By column and task: the scores that fell by more than their noise, allowing for how many are compared."""
-    falls = {}
-    for (earlier, before), (later, after) in itertools.pairwise(columns.items()):
-        names = [name for name in after if name != "bpb" and name in before and before[name].rows == after[name].rows]
-        for name in names:
-            was, now, z = before[name], after[name], statistics.NormalDist().inv_cdf(1 - 0.025 / len(names))
-            noise = math.hypot(was.value - _interval(was, z)[0], _interval(now, z)[1] - now.value)  # Newcombe's
-            if was.value - now.value > noise:
-                change = f"from {was.value:.3f} after {earlier} to {now.value:.3f} after {later}"
-                falls[later, name] = f"{name} fell {change}, by more than its noise of {noise:.3f}"
-    return falls
-
-
-def _score_table(columns: dict[str, dict[str, _Result]], *, intervals: bool = False) -> str:
-    """Tasks down and models across, beside GPT-2's published scores, and then remarks."""
-    cells: dict[str, dict[str, str]] = {}
-    falls = _falls(columns)
-    remarks = "".join(f"\n- **{fall}**" for fall in falls.values())
+def _score_table(columns: dict[str, dict[str, _Result]], notes: dict[tuple[str, str], str]) -> str:
+    """Tasks down and models across, beside GPT-2's published scores. `notes` follow the scores, by column and line."""
+    lines: dict[str, dict[str, float]] = {}
+    remarks = ""
     for column, results in columns.items():
         for name, result in results.items():
-            interval = " ({:.3f} to {:.3f})".format(*_interval(result)) if intervals and name != "bpb" else ""
-            mark = " **fell**" * ((column, name) in falls)
-            cells.setdefault(name, {})[column] = f"{result.value:.4f}{interval}{mark}"
+            lines.setdefault(name, {})[column] = result.value
             if remark := _remarks(result):
                 remarks += f"\n- {column}, {name}: {remark}" if len(columns) > 1 else f"\n- {name}: {remark}"
     for column, results in columns.items():
         for mean in _means(results):
-            cells.setdefault(mean.label, {})[column] = f"{mean.value:.4f}" + f" (± {mean.margin:.3f})" * intervals
+            lines.setdefault(mean.label, {})[column] = mean.value
     published = {name: (task.gpt2, task.gpt2_xl) for name, task in _CORE.items()} | {"CORE": _GPT2_CORE}
-    rows = [["Task", *columns, "GPT-2", "GPT-2 XL"]]
-    for name, found in cells.items():
-        others = [f"{value:.4f}" for value in published[name]] if name in published else ["", ""]
-        rows.append([name, *(found.get(column, "") for column in columns), *others])
+    rows = []
+    for name, scores in lines.items():
+        scores.update(zip(_GPT2_NAMES, published.get(name, ()), strict=False))
+        cells = {column: f"{score:.4f}{notes.get((column, name), '')}" for column, score in scores.items()}
+        rows.append(dict.fromkeys(["Task", *columns, *_GPT2_NAMES], "") | cells | {"Task": name})
     return f"{_markdown_table(rows)}\n{remarks}".rstrip()
 
 
@@ -598,144 +571,30 @@ def _evaluate(names: list[str], args: argparse.Namespace) -> None:
         if args.json and common.is_first_host():
             _write_stored(args.json, checkpoint.fingerprint, stored)
     if common.is_first_host():
-        print(_score_table({"Score": _results({name: stored[name] for name in names})}))
-
-
-# ---- The report card
-
-_STAGE_COLORS = {"base": "#0072b2", "mid": "#e69f00", "sft": "#009e73", "rl": "#cc79a7"}  # in the order of training
-
-
-class _Stage(NamedTuple):
-    """What a stage's folder holds so far."""
-
-    lines: list[dict[str, Any]]
-    summary: dict[str, Any]  # empty until it has finished
-    results: dict[str, _Result]
-    config: common.Config | None  # of its newest checkpoint
-
-    def series(self, key: str) -> dict[int, Any]:
-        """A metric by step. Step 0 is before training."""
-        initial = self.lines[0].get(f"initial_{key}") if self.lines else None
-        logged = {line["step"]: line[key] for line in self.lines if key in line}
-        return logged if initial is None else {0: initial} | logged
-
-    @property
-    def pass_keys(self) -> list[str]:
-        return list(
-            dict.fromkeys(key.removeprefix("initial_") for line in self.lines for key in line if "pass@" in key)
-        )
-
-
-def _read_stage(folder: Path) -> _Stage:
-    metrics, summary = folder / "metrics.jsonl", folder / "summary.json"
-    whole_lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []  # the last may be half written
-    try:
-        checkpoint = common.load_checkpoint(folder)
-        fingerprint, config = checkpoint.fingerprint, checkpoint.config
-    except common.UserError:  # none has been saved yet, or the weights have been cleared away
-        fingerprint, config = None, None
-    # With neither a checkpoint nor a summary, any scores are those of a run that was overwritten.
-    results = _results(_read_stored(folder / "eval.json", fingerprint)) if fingerprint or summary.exists() else {}
-    return _Stage(
-        [*map(json.loads, whole_lines)], common.read_json(summary) if summary.exists() else {}, results, config
-    )
-
-
-def _plots(run: Path, stages: dict[str, _Stage]) -> str:
-    """A panel for each stage and metric, since the stages' data and step counts differ."""
-    panels = []
-    titles = {"loss": "training loss", "val_bpb": "validation bits per byte", "reward": "mean reward"}
-    for key, title in (titles | {"keep_bpb": "bits per byte on what it keeps"}).items():
-        # RL's loss is weighted by advantages, so it says nothing about progress.
-        panels += [
-            (name, title, [key]) for name in stages if stages[name].series(key) and (name, key) != ("rl", "loss")
-        ]
-    panels += [(name, "held-out pass@k", stage.pass_keys) for name, stage in stages.items() if stage.pass_keys]
-    if not panels:
-        return "No step has been logged yet."
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return f"For plots, run `pip install matplotlib` and then `python core_eval.py --report {run}`."
-    rows = math.ceil(len(panels) / 3)
-    figure = Figure(figsize=(11, 2.8 * rows), layout="constrained")
-    for place, (name, title, keys) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, 3, place, title=f"{name}: {title}", xlabel="step")
-        for key in keys:
-            steps, values = zip(*stages[name].series(key).items(), strict=True)
-            color = _STAGE_COLORS[name] if len(keys) == 1 else None
-            axes.plot(steps, values, "o-" if len(steps) < 30 else "-", color=color, label=key, lw=1.2, markersize=4)
-        if keys[0].startswith("pass@"):
-            axes.legend(frameon=False, fontsize="small")
-        axes.locator_params(axis="x", integer=True, nbins=6, min_n_ticks=1)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    figure.savefig(run / "report.png", dpi=110)
-    return "![Loss, bits per byte and reward by step](report.png)"
-
-
-def _as_text_block(text: str) -> str:
-    """Markdown that shows any text as it is: no run of backticks in it can close the fence."""
-    text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-    fence = "```" + "`" * max(map(len, re.findall("`+", text)), default=0)
-    return f"{fence}text\n{text}\n{fence}"
-
-
-def _training_table(stages: dict[str, _Stage]) -> str:
-    rows = [["Stage", "Steps", "Tokens", "Training time", "Tokens/s (median)", "Validation bpb", "Hardware", "JAX"]]
-    for name, stage in stages.items():
-        summary, speeds, bpb = stage.summary, [*stage.series("tokens_per_s").values()], stage.series("val_bpb")
-        size = [f"{len(stage.lines):,} (unfinished)" if stage.lines or not stage.config else "", "", ""]
-        if summary:
-            size = [f"{summary['steps']:,}", f"{summary['tokens']:,}", f"{summary['seconds'] / 60:,.1f} min"]
-        measured = [f"{np.median(speeds):,.0f}" if speeds else "", f"{bpb[max(bpb)]:.4f}" if bpb else ""]
-        rows.append([name, *size, *measured, summary.get("devices", ""), summary.get("jax", "")])
-    return _markdown_table(rows)
-
-
-def _report(run: Path) -> None:
-    stages = {name: _read_stage(run / name) for name in _STAGE_COLORS if (run / name).is_dir()}
-    manifest = run / "tokens" / "tokens.json"
-    if not stages and not manifest.parent.is_dir():
-        raise common.UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
-    machine = f"{platform.system()} {platform.machine()} with {os.cpu_count()} cores"
-    facts = [f"- Report written on {machine}, Python {platform.python_version()}, JAX {jax.__version__}"]
-    if manifest.exists():
-        line = "- Tokenizer: {vocab_size:,} tokens, {bytes_per_token:.2f} bytes per token, {seconds:,.0f} s in tok.py"
-        facts.append(line.format_map(common.read_json(manifest)))
-    for config in dict.fromkeys(stage.config for stage in stages.values() if stage.config):
-        shape = f"depth {config.depth}, width {config.width}, {config.heads} heads, context {config.context:,}"
-        facts.append(f"- Model: {common.count_params(config):,} parameters; {shape}, windows {config.window_pattern}")
-    parts = ["# Report card", "\n".join(facts), "## Training"]
-    parts += [_training_table(stages), _plots(run, stages)] if stages else ["Training has not begun."]
-
-    for name, stage in stages.items():
-        rates = [["Held out", "Before", "After"]]
-        for key in stage.pass_keys:
-            series = stage.series(key)
-            after = f"{series[max(series)]:.4f}" if max(series) else ""
-            rates.append([key, f"{series[0]:.4f}" if 0 in series else "", after])
-        parts += [f"## Before and after {name}", _markdown_table(rates)] if stage.pass_keys else []
-
-    scored = {name: stage.results for name, stage in stages.items() if stage.results}
-    parts += ["## Scores", *(["With 95% intervals.", _score_table(scored, intervals=True)] if scored else [])]
-    for fall in _falls(scored).values():
-        common.log(f"warning: {fall}")
-    if not any(task in _CORE for results in scored.values() for task in results):
-        command = f"python core_eval.py --from {run / 'base'} --tasks core --json {run / 'base' / 'eval.json'}"
-        parts.append("CORE was not run. This downloads its tasks, runs them and adds them here:")
-        parts.append(_as_text_block(f"{command}\npython core_eval.py --report {run}"))
-
-    for name, stage in stages.items():
-        if samples := stage.series("samples"):
-            parts += [f"## Samples from {name}, step {max(samples):,}", *map(_as_text_block, samples[max(samples)])]
-    with common.write_atomically(run / "report.md") as file:
-        file.write("\n\n".join(parts).encode() + b"\n")
-    common.log(f"the report card is {run / 'report.md'}")
+        print(_score_table({"Score": _results({name: stored[name] for name in names})}, {}))
 
 
 # ---- Command line
+
+
+@common.stage
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_args(argv)
+    if args.report:
+        report = common.load_tool("report", "--report")
+        return report.write(args.report, report.Scores(_read_stored, _results, _means, _score_table, _markdown_table))
+    groups = {"core": [*_CORE], "chat": [*_CHAT]}
+    if "chat" in args.tasks and "humaneval" not in args.tasks and not (args.allow_code or args.download_only):
+        common.log("leaving out humaneval, so ChatCORE will be partial; --allow-code lets it run the model's code")
+        groups["chat"].remove("humaneval")
+    names = list(dict.fromkeys(name for task in args.tasks for name in groups.get(task, [task])))
+    if not args.download_only:
+        return _evaluate(names, args)
+    for name in names:
+        if name in _CORE:
+            _task_file(name, args.bundle)
+        elif name != "bpb":
+            common.fetch_sources([_test_source(name)])
 
 
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -750,39 +609,20 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--json", Path, None, "where to write the scores; tasks that it holds already are not run again")
     parser.flag("--data", Path, None, "for bpb: the tokens folder")
     parser.flag("--eval-tokens", count, None, "for bpb: tokens to read (default: 5 x the context squared)")
-    parser.flag("--device-batch-size", count, None, "rows a device scores at once; changes only speed and memory")
+    parser.flag("--device-batch-size", count, None, "rows in a device's microbatch; changes only speed and memory")
     parser.flag("--num-samples", count, 1, "replies to each problem, for pass@k")
     parser.flag("--temperature", common.at_least(0, float), None, "default: 0 for one sample, and 1 for several")
     parser.flag("--top-k", common.at_least(0), 50, "0 samples from all tokens")
     parser.flag("--max-new-tokens", count, _MAX_NEW_TOKENS, "the longest reply")
     parser.flag("--seed", common.at_least(0), 0, "for sampling")
-    parser.add_argument("--allow-code", action="store_true", help="let humaneval run the model's code on this machine")
-    parser.add_argument("--download-only", action="store_true", help="only fetch the data of --tasks")
+    parser.switch("--allow-code", "let humaneval run the model's code on this machine")
+    parser.switch("--download-only", "only fetch the data of --tasks")
     parser.flag("--report", Path, None, "only write RUN_DIR/report.md, from that run's files", metavar="RUN_DIR")
     common.add_device_flags(parser)
     args = parser.parse_args(argv)
     if [args.model is not None, args.download_only, args.report is not None].count(True) != 1:
         parser.error("give one of --from DIR, --report RUN_DIR and --download-only")
     return args
-
-
-@common.stage
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parse_args(argv)
-    if args.report:
-        return _report(args.report)
-    groups = {"core": [*_CORE], "chat": [*_CHAT]}
-    if "chat" in args.tasks and "humaneval" not in args.tasks and not (args.allow_code or args.download_only):
-        common.log("leaving out humaneval, so ChatCORE will be partial; --allow-code lets it run the model's code")
-        groups["chat"].remove("humaneval")
-    names = list(dict.fromkeys(name for task in args.tasks for name in groups.get(task, [task])))
-    if not args.download_only:
-        return _evaluate(names, args)
-    for name in names:
-        if name in _CORE:
-            _task_file(name, args.bundle)
-        elif name != "bpb":
-            common.fetch_sources([_test_source(name)])
 
 
 if __name__ == "__main__":

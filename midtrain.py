@@ -8,8 +8,6 @@ import argparse
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 import common
 from common import log
 
@@ -27,17 +25,9 @@ def _schedule(step: int, steps: int, peak: float) -> common.Schedule:
 
 def _pack(examples: list[common.Example], context: int, seed: int) -> list[common.Row]:
     """Whole conversations, shuffled and then fitted into rows. What is left of a row is padding."""
-    shuffled = (examples[index] for index in np.random.default_rng(seed).permutation(len(examples)))
-    rows = list(common.best_fit(shuffled, context + 1, crop=False))
+    rows = list(common.best_fit(common.shuffled(examples, seed), context + 1, crop=False))
     # Best fit takes the long ones first, so the first rows would be no fair sample to validate on.
-    return [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
-
-
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.8, eval_every=200)
-    parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
-    parser.flag("--eval-tokens", common.at_least(1), None, "tokens to validate on (default: 5 x the context squared)")
-    return parser.parse_args(argv)
+    return common.shuffled(rows, seed)
 
 
 @common.stage
@@ -77,6 +67,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.8, eval_every=200)
+    parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
+    about = "tokens to validate on (default: 5 x the context squared)"
+    parser.flag("--eval-tokens", common.at_least(1), None, about, recipe=False)
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from common import Conversation, Reply, UserError, log
 
 _RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
 _PATIENCE = 5  # steps with no signal before a warning
+_Rollout = tuple[list[int], list[Reply], list[float]]  # a prompt, the replies sampled to it, and their rewards
 _Judge = Callable[[Conversation, list[int]], float]  # gives the reward for a reply's tokens
 
 
@@ -37,8 +38,7 @@ def reward(problem: Conversation, reply: str) -> float:
 
 def _roll_out(
     model: common.Model, judge: _Judge, problems: Sequence[Conversation], sampling: common.Sampling, samples: int
-) -> list[tuple[list[int], list[Reply], list[float]]]:
-    """For each problem: its prompt, the sampled replies, and their rewards."""
+) -> list[_Rollout]:
     prompts = [model.tokenizer.prompt(problem.messages[:-1]) for problem in problems]
     groups = common.generate(model, prompts, sampling, samples)
     return [
@@ -50,14 +50,15 @@ def _roll_out(
 def _rollout_rows(prompt: list[int], replies: list[Reply], rewards: list[float]) -> list[common.Row]:
     """A row for each reply. Its advantage weighs the tokens that the model chose, and no others."""
     # Measured from the first reward, so that equal rewards give exactly zero whatever the rounding.
-    advantages = np.subtract(rewards, rewards[0]) - np.mean(np.subtract(rewards, rewards[0]))
+    gains = np.subtract(rewards, rewards[0])
+    advantages = gains - gains.mean()
     return [
         [common.Example(np.array(prompt + reply.tokens), np.array([False] * len(prompt) + reply.sampled), advantage)]
         for reply, advantage in zip(replies, advantages, strict=True)
     ]
 
 
-def _health(rollouts: list[tuple[list[int], list[Reply], list[float]]], special: common.Special) -> dict[str, float]:
+def _health(rollouts: list[_Rollout], special: common.Special) -> dict[str, float]:
     """The mean reward, the share of replies that hit the limit, and the share of questions that teach nothing."""
     return {
         "reward": float(np.mean([rewards for _, _, rewards in rollouts])),
@@ -75,31 +76,6 @@ def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str)
     if not kept:
         raise UserError(f"no {name} question fits the model's context of {context} tokens")
     return kept, max(length for length in lengths if length <= context)
-
-
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = common.tuning_parser(__doc__, ["gsm8k"], init_lr_frac=0.05, eval_every=60)
-    parser.flag("--examples-per-step", common.at_least(1), 16, "questions in a step")
-    parser.flag("--num-samples", common.at_least(2), 16, "replies to each question")
-    parser.flag("--max-new-tokens", common.at_least(1), 256, "the longest reply")
-    parser.flag("--temperature", common.at_least(0.01, float), 1.0, "of sampling; the gradient is exact only at 1")
-    parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
-    parser.flag("--num-epochs", common.at_least(1), 1, "passes over the questions, unless --num-iterations is given")
-    parser.flag("--eval-examples", common.at_least(1), 400, "held-out questions for pass@k")
-    parser.flag("--eval-samples", common.at_least(1), 8, "replies to each of them")
-    parser.flag(
-        "--keep", str, None, "conversations to replay, so that they are not forgotten", nargs="+", metavar="SRC"
-    )
-    about = "rows of them in a step; 0 only reports their held-out loss (default: a quarter of the replies)"
-    parser.flag("--keep-rows", common.at_least(0), None, about)
-    about = "a function of (row, reply) that gives any number; the rows then need no answer"
-    parser.flag("--reward", str, None, about, metavar="FILE:FUNCTION")
-    args = parser.parse_args(argv)
-    if args.keep_rows and not args.keep:
-        parser.error("--keep-rows goes with --keep")
-    if args.reward:
-        args.fields = (args.fields or {}) | {"answer": []}
-    return args
 
 
 @common.stage
@@ -120,15 +96,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def layout_for(length: int) -> common.Layout:
         rows = replies + common.round_up(replayed, devices.count * (args.device_batch_size or 1))  # some may be empty
-        flags = "--examples-per-step x --num-samples" + ", with --keep's rows," * bool(replayed)
+        flags = "--examples-per-step x --num-samples" + (", with --keep's rows," if replayed else "")
         return common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
 
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data, code=reward_file) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
         train, longest = _fitting(train, parent, "training")
-        chosen = np.random.default_rng(0).permutation(len(val))[: args.eval_examples]
-        val, _ = _fitting([val[index] for index in chosen], parent, "held-out")
+        val, _ = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
         kept, reach = _load_kept(args, parent) if args.keep else ([[], []], 0)
         length = max(longest, reach) + args.max_new_tokens - 1
         layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
@@ -269,6 +244,30 @@ def _make_judge(function: _Reward | None, tokenizer: common.Tokenizer) -> _Judge
         return float(value)
 
     return judge
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.tuning_parser(__doc__, ["gsm8k"], init_lr_frac=0.05, eval_every=60)
+    parser.flag("--examples-per-step", common.at_least(1), 16, "questions in a step")
+    parser.flag("--num-samples", common.at_least(2), 16, "replies to each question")
+    parser.flag("--max-new-tokens", common.at_least(1), 256, "the longest reply")
+    parser.flag("--temperature", common.at_least(0.01, float), 1.0, "of sampling; the gradient is exact only at 1")
+    parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
+    parser.flag("--num-epochs", common.at_least(1), 1, "passes over the questions, unless --num-iterations is given")
+    parser.flag("--eval-examples", common.at_least(1), 400, "held-out questions for pass@k")
+    parser.flag("--eval-samples", common.at_least(1), 8, "replies to each of them")
+    about = "conversations to replay, so that they are not forgotten"
+    parser.flag("--keep", str, None, about, nargs="+", metavar="SRC", recipe=False)  # their contents count, as data
+    about = "rows of them in a step; 0 only reports their held-out loss (default: a quarter of the replies)"
+    parser.flag("--keep-rows", common.at_least(0), None, about)
+    about = "a function of (row, reply) that gives any number; the rows then need no answer"
+    parser.flag("--reward", str, None, about, metavar="FILE:FUNCTION")
+    args = parser.parse_args(argv)
+    if args.keep_rows and not args.keep:
+        parser.error("--keep-rows goes with --keep")
+    if args.reward:
+        args.fields = (args.fields or {}) | {"answer": []}
+    return args
 
 
 if __name__ == "__main__":

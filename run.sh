@@ -10,6 +10,7 @@
 #   ./run.sh check [FLAGS]    check that the devices compute rightly, and find their fastest settings
 #   ./run.sh compare FLAGS    train with and without a change, over several seeds, and say whether it helped
 #   ./run.sh export FLAGS     write a model for nanochat, transformers, or llama.cpp and Ollama
+#   ./run.sh convert FILE --out OUT.jsonl   write a data file in the plain form, to show what is made of it
 #   ./run.sh setup            only make .venv
 #   ./run.sh test             lint, types and tests
 #   ./run.sh test-tpu [FLAGS] compile the speedrun for a TPU v6e-8 and check the result, on Linux with no TPU
@@ -128,68 +129,68 @@ test_interop() {
 
 # ---- Presets. Each sets the flags of the five stages, what RL keeps, and the evaluations of the base and chat models.
 
+FLAG_SETS="TOK PRETRAIN MID SFT RL KEEP BASE_EVAL CHAT_EVAL"
+for name in $FLAG_SETS; do printf -v "$name" %s ""; done
+
 preset_demo() {
     export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
-    TOK=(--data demo --vocab-size 4096)
+    TOK="--data demo --vocab-size 4096"
     # The sizing rules were fitted near depth 12. A model this small learns faster at higher rates.
-    PRETRAIN=(--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
+    PRETRAIN="--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
         --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.07
-        --eval-every 120 --eval-tokens 16384 --save-minutes 1)
+        --eval-every 120 --eval-tokens 16384 --save-minutes 1"
     # Few long stories, so that RL has something left to teach.
-    MID=(--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
-        --eval-every 100 --eval-tokens 8192 --save-minutes 1)
-    SFT=(--data arithmetic:600 stories:200 "long-stories:$((EDITION == 1 ? 60 : 15))" spelling:300 counting:100 identity:100
-        --init-lr-frac 0.2 --eval-every 15 --eval-tokens 8192)
-    RL=(--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
+    MID="--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
+        --eval-every 100 --eval-tokens 8192 --save-minutes 1"
+    SFT="--data arithmetic:600 stories:200 long-stories:15 spelling:300 counting:100 identity:100
+        --init-lr-frac 0.2 --eval-every 15 --eval-tokens 8192"
+    RL="--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
         --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
-        --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1)
+        --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP=(--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200)
-    BASE_EVAL=()
-    CHAT_EVAL=(--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48)
+    KEEP="--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200"
+    CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
 }
 
 preset_speedrun() {
-    TOK=(--data climbmix:170)
-    PRETRAIN=(--depth 24 --target-param-data-ratio 8 --packing crop)
-    MID=() SFT=() RL=()
-    KEEP=(--keep smoltalk:10000 arc-easy arc-challenge identity:500 spelling:300 counting:300 arithmetic:300)
-    BASE_EVAL=(--tasks core bpb)
-    CHAT_EVAL=(--tasks chat)
+    TOK="--data climbmix:170"
+    PRETRAIN="--depth 24 --target-param-data-ratio 8 --packing crop"
+    KEEP="--keep smoltalk:10000 arc-easy arc-challenge identity:500 spelling:300 counting:300 arithmetic:300"
+    BASE_EVAL="--tasks core bpb"
+    CHAT_EVAL="--tasks chat"
 }
 
 preset_gpu() {
     preset_speedrun
-    TOK=(--data climbmix:26)
-    PRETRAIN=(--depth 12)
-    RL=(--num-iterations 120)
+    TOK="--data climbmix:26"
+    PRETRAIN="--depth 12"
+    RL="--num-iterations 120"
 }
 
 preset_laptop() {
-    TOK=(--data climbmix:1 --vocab-size 8192)
-    PRETRAIN=(--depth 6 --head-dim 64 --max-seq-len 512 --window-pattern L --total-batch-size 16384
-        --num-iterations 1500 --eval-every 100 --eval-tokens 65536 --sample-every 100)
-    MID=(--data smoltalk:10000 mmlu:3000 gsm8k arithmetic:15000 stories:3000 long-stories:200
-        spelling:8000 counting:3000 identity:1500 --eval-tokens 65536)
-    SFT=(--data smoltalk:1000 arc-easy:300 gsm8k:300 arithmetic:300 spelling:100 identity:100 --eval-tokens 65536)
-    RL=(--data long-stories stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100)
-    KEEP=(--keep smoltalk:1000 arc-easy:300 arithmetic:300 spelling:100 identity:100)
-    BASE_EVAL=(--tasks core bpb --max-per-task 50 --eval-tokens 65536)
-    CHAT_EVAL=(--tasks chat arithmetic long-stories --max-per-task 50 --max-new-tokens 256)
+    TOK="--data climbmix:1 --vocab-size 8192"
+    PRETRAIN="--depth 6 --head-dim 64 --max-seq-len 512 --window-pattern L --total-batch-size 16384
+        --num-iterations 1500 --eval-every 100 --eval-tokens 65536 --sample-every 100"
+    MID="--data smoltalk:10000 mmlu:3000 gsm8k arithmetic:15000 stories:3000 long-stories:200
+        spelling:8000 counting:3000 identity:1500 --eval-tokens 65536"
+    SFT="--data smoltalk:1000 arc-easy:300 gsm8k:300 arithmetic:300 spelling:100 identity:100 --eval-tokens 65536"
+    RL="--data long-stories stories --num-iterations 30 --num-samples 8 --max-new-tokens 48 --eval-examples 100"
+    KEEP="--keep smoltalk:1000 arc-easy:300 arithmetic:300 spelling:100 identity:100"
+    BASE_EVAL="--tasks core bpb --max-per-task 50 --eval-tokens 65536"
+    CHAT_EVAL="--tasks chat arithmetic long-stories --max-per-task 50 --max-new-tokens 256"
 }
 
 preset_own() {
     [ $# = 2 ] || fail "usage: ./run.sh own TEXT CHATS"
-    local text=$1 chats=$2
+    TEXT=$1 CHATS=$2 # `stage` puts these in place of @TEXT and @CHATS, so that they may hold spaces
     # So that a folder called demo or stories is not taken for the built-in data.
-    [[ $text == /* ]] || text=./$text
-    [[ $chats == /* ]] || chats=./$chats
-    TOK=(--data "$text" --vocab-size 8192)
-    MID=(--data "$chats:x3")
-    SFT=(--data "$chats" --init-lr-frac 0.2)
-    KEEP=(--keep "$chats")
-    BASE_EVAL=(--tasks bpb)
-    CHAT_EVAL=()
+    [[ $TEXT == /* ]] || TEXT=./$TEXT
+    [[ $CHATS == /* ]] || CHATS=./$CHATS
+    TOK="--data @TEXT --vocab-size 8192"
+    MID="--data @CHATS:x3"
+    SFT="--data @CHATS --init-lr-frac 0.2"
+    KEEP="--keep @CHATS"
+    BASE_EVAL="--tasks bpb"
 }
 
 # The deepest model that four passes over the text can feed, at about 12 tokens for each weight in its layers.
@@ -199,8 +200,49 @@ size_to_tokens() {
     while [ $depth -lt 12 ] && [ $((12 * 12 * 64 * 64 * (depth + 2) ** 3)) -le $((4 * tokens)) ]; do depth=$((depth + 2)); done
     if [ $depth -gt 4 ]; then context=1024 batch=$((8192 * depth)); fi
     local steps=$((4 * tokens / batch + 1)) enough=$((12 * 12 * 64 * 64 * (depth + 2) ** 3 / batch))
-    PRETRAIN=(--depth $depth --head-dim 64 --max-seq-len $context --total-batch-size $batch
-        --num-iterations $((steps < enough ? steps : enough)))
+    PRETRAIN="--depth $depth --head-dim 64 --max-seq-len $context --total-batch-size $batch
+        --num-iterations $((steps < enough ? steps : enough))"
+}
+
+# ---- A run ends on the flags that it began with, whatever has become of its preset. RUN/PRESET.flags holds them.
+
+print_flags() {
+    local name
+    for name in $FLAG_SETS; do echo "$name" ${!name}; done
+}
+
+recall_flags() {
+    [ "${FRESH:-0}" = 0 ] || return 0
+    local name flags preset
+    preset=$(print_flags)
+    if [ -e "$RUN/$PRESET.flags" ]; then
+        while read -r name flags; do
+            [[ " $FLAG_SETS " == *" $name "* ]] || fail "$RUN/$PRESET.flags: each line starts with one of $FLAG_SETS"
+            printf -v "$name" %s "$flags"
+        done < <(tr -d '\r' <"$RUN/$PRESET.flags" | grep '[^[:space:]]')
+    elif [ -d "$RUN/tokens" ]; then
+        earlier_flags
+    fi
+    [ "$(print_flags)" = "$preset" ] || echo "note: the $PRESET preset has changed since $RUN began, and the run keeps" \
+        "its own flags, in $PRESET.flags there. Edit that file, or start again with FRESH=1." >&2
+}
+
+record_flags() {
+    [ "${FRESH:-0}" != 0 ] || [ ! -e "$RUN/$PRESET.flags" ] || return 0
+    mkdir -p "$RUN"
+    local partial=$RUN/$PRESET.flags.$$.$RANDOM # several hosts may write at the same time
+    print_flags >"$partial"
+    mv "$partial" "$RUN/$PRESET.flags"
+}
+
+# ---- Earlier releases. They recorded no flags, so this gives those in which their presets differed from today's.
+
+earlier_flags() {
+    local saved=("$RUN"/sft/step_*)
+    if [ -e "${saved[0]}" ] && [ ! -e "$RUN/sft/edition-2" ]; then # the first release did not leave that file
+        KEEP=""
+        [ "$PRESET" != demo ] || SFT=${SFT/long-stories:15/long-stories:60}
+    fi
 }
 
 # ---- The pipeline
@@ -215,28 +257,30 @@ script() {
     trap - TERM INT
 }
 
-# shellcheck disable=SC2086  # the *_FLAGS variables are meant to be split
+# NAME, its flags as one string, and then any arguments that go before those.
 stage() {
-    local name=$1 flags=$2
+    local name=$1 flags=$2 word
     shift 2
-    title "$name"
-    script "$name" "$@" $flags
+    for word in $flags; do
+        case $word in
+            @TEXT) word=$TEXT ;;
+            @CHATS*) word=$CHATS${word#@CHATS} ;;
+        esac
+        set -- "$@" "$word"
+    done
+    script "$name" "$@"
 }
 
-# shellcheck disable=SC2086
+train_stage() {
+    title "$1"
+    stage "$@"
+}
+
 evaluate() {
-    local model=$1
-    shift
-    [ $# -gt 0 ] || return 0
+    local model=$1 flags=$2
+    [ -n "$flags" ] || return 0
     title "core_eval: $model"
-    script core_eval --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json" "$@" ${EVAL_FLAGS:-}
-}
-
-# A run ends with the edition of the presets that its SFT began with. The first edition left no file to say so.
-find_edition() {
-    local saved=("$RUN"/sft/step_*)
-    EDITION=2
-    [ "${FRESH:-0}" != 0 ] || [ ! -e "${saved[0]}" ] || [ -e "$RUN/sft/edition-2" ] || EDITION=1
+    stage core_eval "$flags ${EVAL_FLAGS:-}" --from "$RUN/$model" --data "$RUN/tokens" --json "$RUN/$model/eval.json"
 }
 
 # A preset's --keep could undo what other data taught.
@@ -244,28 +288,27 @@ review_keep() {
     local why=
     [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" != *--data* ]] || why="the chat stages have other data than the preset's"
     [[ "${SFT_FLAGS:-} ${RL_FLAGS:-}" != *--field* ]] || why="--fields may not suit the preset's sources"
-    [ "$EDITION" != 1 ] || why="$RUN began before the presets had one"
-    [ -z "$why" ] || KEEP=()
+    RL_KEEP=$KEEP
+    [ -z "$why" ] || RL_KEEP=""
     if [[ -n $why && ${RL_FLAGS:-} != *--keep[\ =]* && ($PRESET != own || -n ${RL_FLAGS:-}) ]]; then
         echo "note: RL gets no --keep unless RL_FLAGS has one, since $why" >&2
     fi
 }
 
-# ${A[@]+"${A[@]}"} is how bash 3.2 passes an array that may be empty.
-# shellcheck disable=SC2086
 prepare() {
     if [ "$PRESET" != demo ] && [ "$PRESET" != own ]; then # a failed download should cost no training time
         title "Fetching every stage's data"
-        script midtrain --download-only ${MID[@]+"${MID[@]}"} ${MID_FLAGS:-}
-        script sft --download-only ${SFT[@]+"${SFT[@]}"} ${SFT_FLAGS:-}
-        script rl --download-only ${RL[@]+"${RL[@]}"} ${KEEP[@]+"${KEEP[@]}"} ${RL_FLAGS:-}
-        script core_eval --download-only --tasks core chat ${EVAL_FLAGS:-}
+        stage midtrain "$MID ${MID_FLAGS:-}" --download-only
+        stage sft "$SFT ${SFT_FLAGS:-}" --download-only
+        stage rl "$RL $RL_KEEP ${RL_FLAGS:-}" --download-only
+        stage core_eval "--tasks core chat ${EVAL_FLAGS:-}" --download-only
     elif [ "$PRESET" = own ]; then
-        script midtrain --download-only "${MID[@]}" ${MID_FLAGS:-}
-        [ -z "${RL_FLAGS:-}" ] || script rl --download-only ${KEEP[@]+"${KEEP[@]}"} $RL_FLAGS
+        stage midtrain "$MID ${MID_FLAGS:-}" --download-only
+        [ -z "${RL_FLAGS:-}" ] || stage rl "$RL_KEEP $RL_FLAGS" --download-only
     fi
-    [ "${FRESH:-0}" = 0 ] || TOK+=(--overwrite)
-    stage tok "${TOK_FLAGS:-}" --out "$RUN/tokens" "${TOK[@]}"
+    record_flags
+    [ "${FRESH:-0}" = 0 ] || TOK_FLAGS="--overwrite ${TOK_FLAGS:-}"
+    train_stage tok "$TOK ${TOK_FLAGS:-}" --out "$RUN/tokens"
     if [ "${FRESH:-0}" != 0 ]; then # every stage at once, so that none is left over to refuse its new parent
         rm -rf "$RUN"/{base,mid,sft,rl}/{step_[0-9]*,metrics.jsonl,summary.json,eval.json}
         echo "The earlier run is discarded. If this one stops, carry on without FRESH=1." >&2
@@ -290,16 +333,15 @@ check_devices() {
 train() {
     local last=sft
     [ "$PRESET" != own ] || size_to_tokens
-    stage pretrain "${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base" "${PRETRAIN[@]}"
-    evaluate base ${BASE_EVAL[@]+"${BASE_EVAL[@]}"}
-    stage midtrain "${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid" ${MID[@]+"${MID[@]}"}
-    [ "$EDITION" = 1 ] || { mkdir -p "$RUN/sft" && touch "$RUN/sft/edition-2"; }
-    stage sft "${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft" ${SFT[@]+"${SFT[@]}"}
-    evaluate sft ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
+    train_stage pretrain "$PRETRAIN ${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base"
+    evaluate base "$BASE_EVAL"
+    train_stage midtrain "$MID ${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid"
+    train_stage sft "$SFT ${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft"
+    evaluate sft "$CHAT_EVAL"
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
         last=rl
-        stage rl "${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl" ${RL[@]+"${RL[@]}"} ${KEEP[@]+"${KEEP[@]}"}
-        evaluate rl ${CHAT_EVAL[@]+"${CHAT_EVAL[@]}"}
+        train_stage rl "$RL $RL_KEEP ${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl"
+        evaluate rl "$CHAT_EVAL"
     fi
     [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-${TPU_WORKER_ID:-0}}}" = 0 ] || return 0
     script core_eval --report "$RUN"
@@ -316,6 +358,7 @@ PRESET=${1:-demo}
 case $PRESET in
     setup) setup; exit ;;
     check | compare) setup; script "tools/$PRESET" "$@"; exit ;;
+    convert) setup; script tools/write_plain "$@"; exit ;;
     export)
         setup
         [ -n "${JAXCHAT_PYTHON:-}" ] || install export safetensors==0.8.0 tokenizers==0.23.3 gguf==0.19.0
@@ -338,8 +381,8 @@ if [ "${FRESH:-0}" != 0 ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
     fail "with several hosts, run 'FRESH=1 ./run.sh prepare $PRESET' on one of them, and then all without FRESH"
 fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
-find_edition
 "preset_$PRESET" "$@"
+recall_flags
 [ "${PORTABLE:-0}" = 0 ] || TOK_FLAGS="--portable ${TOK_FLAGS:-}" PRETRAIN_FLAGS="--portable ${PRETRAIN_FLAGS:-}"
 review_keep
 setup

@@ -8,8 +8,6 @@ import argparse
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 import common
 from common import log
 
@@ -19,19 +17,6 @@ _MIXTURE = (
 )
 _VALIDATION = ("smoltalk:test:2000",)
 _RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
-
-
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.02, eval_every=100)
-    parser.flag("--examples-per-step", common.at_least(1), 32, "conversations in a step")
-    parser.flag("--num-epochs", common.at_least(1), 1, "passes over the data, unless --num-iterations is given")
-    parser.flag(
-        "--eval-tokens",
-        common.at_least(1),
-        None,
-        "tokens to validate on, with padding (default: 5 x the context squared)",
-    )
-    return parser.parse_args(argv)
 
 
 @common.stage
@@ -57,9 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         length = min(config.context, common.bucket(max(len(example.tokens) for example in examples + val_examples) - 1))
         layout = layout_for(length)
         val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
-        val_rows = [
-            [val_examples[index]] for index in np.random.default_rng(0).permutation(len(val_examples))[:val_count]
-        ]
+        val_rows = [[example] for example in common.shuffled(val_examples, seed=0)[:val_count]]
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows))
         log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
 
@@ -74,6 +57,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.02, eval_every=100)
+    parser.flag("--examples-per-step", common.at_least(1), 32, "conversations in a step")
+    parser.flag("--num-epochs", common.at_least(1), 1, "passes over the data, unless --num-iterations is given")
+    about = "tokens to validate on, with padding (default: 5 x the context squared)"
+    parser.flag("--eval-tokens", common.at_least(1), None, about, recipe=False)
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,9 @@ def _passages(text: str, size: int) -> Iterator[str]:
     at = 0
     while at < len(text):
         space = text.rfind(" ", at + size // 2 + 1, at + size) if at + size < len(text) else -1
-        yield text[at : (at := space if space > 0 else at + size)]
+        end = space if space > 0 else at + size
+        yield text[at:end]
+        at = end
 
 
 def _hold_out(documents: Iterable[str], total: int) -> Iterator[tuple[bool, str]]:
@@ -162,21 +164,24 @@ def _training_text(read: Callable[[], Iterator[str]], max_chars: int) -> Iterato
 
 
 def _count_pieces(texts: list[str]) -> pa.Table:
-    """Cut texts before the spaces that cannot follow white space, and count the distinct pieces."""
+    """Cut texts before each space that follows a visible character, and count the distinct pieces."""
     encoded = [text.encode() for text in texts]
     data = np.frombuffer(b"".join([b"  ", *encoded]), np.uint8)  # padded, so that every space has two bytes before it
     spaces = np.flatnonzero(data[2:] == ord(" ")) + 2
-    # In UTF-8, white space is a byte up to 32, or has one of these as its last byte but one.
-    may_follow = (data[spaces - 1] <= 32) | np.isin(data[spaces - 2], [0x80, 0x81, 0x9A, 0xC2])
+    # In UTF-8, white space is a byte up to 32, or has one of these as its last byte but one. A missed cut is harmless.
+    after_space = (data[spaces - 1] <= 32) | np.isin(data[spaces - 2], [0x80, 0x81, 0x9A, 0xC2])
     edges = np.cumsum([2, *map(len, encoded)])  # of the texts
-    cuts = np.sort(np.concatenate([spaces[~may_follow], edges]), stable=True)
+    cuts = np.sort(np.concatenate([spaces[~after_space], edges]), stable=True)
     pieces = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
     return pa.Table.from_struct_array(pieces.value_counts())
 
 
 def _count_words(texts: Iterable[str], pattern: str = common.SPLIT_PATTERN) -> Counter[str]:
-    """How often the split pattern gives each word."""
-    # The pattern is slow, and never joins a space to what is not white space before it. So it runs on distinct pieces.
+    """How often the split pattern gives each word.
+
+    The pattern is slow, but it always starts a new word at a space that follows a visible character. So the text is
+    first cut there, with NumPy, and the pattern runs just once on each distinct piece.
+    """
     split = regex.compile(pattern).findall
     words: Counter[str] = Counter()
     for group in _groups(texts, 100_000_000):
@@ -367,21 +372,6 @@ def _earlier_work(args: argparse.Namespace, recipe: dict[str, Any]) -> dict[str,
     return manifest
 
 
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = common.Parser(description=__doc__)
-    sources = "files, folders, demo or climbmix, as NAME[:FIRST_N][:xREPEATS]; for climbmix N counts shards (default 8)"
-    parser.flag("--data", str, None, sources, nargs="+", metavar="SRC", required=True)
-    parser.flag("--val-data", str, [], "text to validate on; without it, 2%% is held out", nargs="+", metavar="SRC")
-    parser.flag("--out", Path, None, "the tokens folder to write, or to resume in", required=True)
-    parser.flag("--vocab-size", common.at_least(265), 32768, "tokens, with the 256 bytes and 9 special ones")
-    parser.flag("--tokenizer", Path, None, "a .tiktoken file to use instead of training one")
-    parser.flag("--max-chars", common.at_least(1), 2_000_000_000, "the most text to learn merges from")
-    parser.flag("--text-column", str.lower, "text", "the field that holds the text in JSON, CSV and Parquet")
-    parser.add_argument("--portable", action="store_true", help="split numbers into single digits, as llama.cpp needs")
-    parser.add_argument("--overwrite", action="store_true", help="discard what --out holds and start again")
-    return parser.parse_args(argv)
-
-
 @common.stage
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
@@ -419,6 +409,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             tokenizer = given or _train_tokenizer(splits["train"], args.vocab_size, args.max_chars, pattern)
             manifest = _start_folder(args.out, tokenizer, recipe) | {"seconds": time.monotonic() - started}
         _encode_splits(args.out, manifest, splits)
+
+
+def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = common.Parser(description=__doc__)
+    sources = "files, folders, demo or climbmix, as NAME[:FIRST_N][:xREPEATS]; for climbmix N counts shards (default 8)"
+    parser.flag("--data", str, None, sources, nargs="+", metavar="SRC", required=True)
+    parser.flag("--val-data", str, [], "text to validate on; without it, 2%% is held out", nargs="+", metavar="SRC")
+    parser.flag("--out", Path, None, "the tokens folder to write, or to resume in", required=True)
+    parser.flag("--vocab-size", common.at_least(265), 32768, "tokens, with the 256 bytes and 9 special ones")
+    parser.flag("--tokenizer", Path, None, "a .tiktoken file to use instead of training one")
+    parser.flag("--max-chars", common.at_least(1), 2_000_000_000, "the most text to learn merges from")
+    parser.flag("--text-column", str.lower, "text", "the field that holds the text in JSON, CSV and Parquet")
+    parser.switch("--portable", "split numbers into single digits, as llama.cpp needs")
+    parser.switch("--overwrite", "discard what --out holds and start again")
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,12 @@ def _keep_to_this_machine(once):
     os.environ.pop("HF_TOKEN", None)
 
 
+@pytest.fixture(autouse=True)
+def _forget_notices():
+    """Some are given once in a process, and two tests may read the same file."""
+    common._notice_once.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference numbers and real data that lies beside the checkout."""

@@ -12,10 +12,12 @@ import jax
 import jax.extend
 import numpy as np
 
+import chat
 import common
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = "--depth 1 --aspect-ratio 32 --head-dim 16 --max-seq-len 64 --total-batch-size 512 --eval-tokens 512".split()
+NANOCHAT, SERVER = (common.load_tool(name, "a test") for name in ("import_nanochat", "serve"))
 
 
 def command(stage, *args, root=ROOT):
@@ -90,6 +92,12 @@ def make_model(checkpoint, count=1, dtype="float32"):
     return common.make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
 
 
+def make_server(model, *flags):
+    """What `chat.py --serve` runs, on a free port."""
+    args = chat._parse_args(["--from", ".", "--serve", "--port", "0", *map(str, flags)])
+    return SERVER._Server(model, args, SERVER.Terminal(chat._raw_prompt, chat._chat_prompt, chat._shown, chat._bytes))
+
+
 def copy_edited(folder, name, patch):
     """Copy the stages, with one file patched. Hunks are parted by @@, and each must fit in exactly one place."""
     folder.mkdir(exist_ok=True)
@@ -105,7 +113,7 @@ def copy_edited(folder, name, patch):
 
 
 def weight_product_types(jaxpr):
-    """The number formats that go into a program's products, apart from attention's, which have batch axes."""
+    """The dtypes that go into a program's matmuls, apart from attention's, which have batch axes."""
     types = set()
     for step in jaxpr.eqns:
         if step.primitive.name == "dot_general" and not step.params["dimension_numbers"][1][0]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 MODULES = ("common", "tok", "pretrain", "midtrain", "sft", "rl", "core_eval", "chat")
-COMMANDS = ("check", "compare", "export", "write_plain")  # tools, whose flags are public
+COMMANDS = ("check", "compare", "export", "write_plain")  # the tools that stages load have no public names
 
 
 def _parameters(function):
@@ -68,7 +68,7 @@ def describe(root):
     found = {f"route {route}": [] for route in _routes(root)} | {f"run.sh {word}": [] for word in _run_sh(root)}
     for title in (*MODULES, *(name for name in COMMANDS if (root / "tools" / f"{name}.py").exists())):
         module = importlib.import_module(title)
-        for name in (name for name in _defined_names(module) if not name.startswith("_") and title in MODULES):
+        for name in (name for name in _defined_names(module) if not name.startswith("_")):
             value, key = getattr(module, name), f"{title}.{name}"
             is_class = inspect.isclass(value) and value.__module__ == module.__name__
             takes = (

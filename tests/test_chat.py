@@ -119,15 +119,11 @@ def test_a_typed_special_token_stays_text(talk):
 
 
 @pytest.mark.parametrize("limit", range(1, 7))
-def test_the_joined_stream_equals_the_whole_decode_wherever_a_character_is_cut(limit):
-    model = support.make_model(reciting_checkpoint())
-    reader, replies = (
-        chat._Reader(TOKENIZER, limit),
-        common.stream(model, {0: [S.bos, *b"o"]}, common.Sampling(limit, 0)),
-    )
-    pieces = [piece for (reply,) in replies for piece in reader.new_pieces(reply)]
-    assert "".join(piece.text for piece in pieces) == "k😀!".encode()[:limit].decode(errors="replace")
-    assert [piece.finish for piece in pieces] == [None] * (limit - 1) + ["length"]
+def test_what_is_printed_equals_the_whole_decode_wherever_a_character_is_cut(limit, capsys):
+    args = chat._parse_args(["--from", ".", "--raw", "--temperature", "0", "--max-tokens", str(limit)])
+    chat._answer(support.make_model(reciting_checkpoint()), args, [], "o")
+    out, notices = capsys.readouterr()
+    assert out == "k😀!".encode()[:limit].decode(errors="replace") + "\n" and "cut at --max-tokens" in notices
 
 
 def test_a_failed_call_is_shown_and_a_made_up_result_is_not_taken_for_the_calculators(talk):

@@ -80,7 +80,7 @@ def test_random_damage_to_a_tokens_folder_gives_the_same_documents_or_an_error(t
 
 @pytest.mark.parametrize("read_at_once", [8, 0])
 def test_a_half_zeroed_token_file_is_refused_by_name(tmp_path, monkeypatch, read_at_once):
-    monkeypatch.setattr(common, "_READ_AT_ONCE", read_at_once)
+    monkeypatch.setattr(common, "_CHECKED_ON_OPENING", read_at_once)
     flags = ["--data", support.write_jsonl(tmp_path / "a.jsonl", support.generated_text(30)), "--out", tmp_path / "t"]
     tok.main(flags)
     whole = (path := tmp_path / "t" / "train_00000.tokens").read_bytes()

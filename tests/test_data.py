@@ -100,11 +100,11 @@ def test_gaps_small_numbers_and_calculator_calls(tmp_path):
 
 def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys):
     path = support.write_jsonl(tmp_path / "a.jsonl", [*EXPECTED * 10, []])
-    assert len(list(common._parse_records(common.read_records(path), common._Reader(), lenient=True))) == 20
+    assert len(list(common._parse_records(common.read_records(path), common._Reader("a", {}), lenient=True))) == 20
     assert "left out 1 of 21" in capsys.readouterr().err
     support.write_jsonl(path, [*EXPECTED, []])
     with pytest.raises(common.UserError, match="line 3"):
-        list(common._parse_records(common.read_records(path), common._Reader(), lenient=True))
+        list(common._parse_records(common.read_records(path), common._Reader("a", {}), lenient=True))
 
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}

@@ -1,4 +1,4 @@
-"""Trading memory for time, eight-bit products, and sizes that follow from a device's memory."""
+"""Trading memory for time, eight-bit matmuls, and sizes that follow from a device's memory."""
 
 import dataclasses
 import types
@@ -48,15 +48,15 @@ def test_fp8_gradients_are_close_and_every_product_of_a_layers_matrix_is_eight_b
     found, program = gradients(matmul="fp8", remat=remat)
     matrices = [error for name, error in errors(found, plain[0]).items() if found[name].size > 1000]
     assert min(matrices) > 0.01 and max(matrices) < 0.25
-    products = [line for line in program.splitlines() if "dot_general" in line and line.count("xf8E") == 2]
-    assert len(products) == 3 * (3 * 6 + 5 * remat)
+    matmuls = [line for line in program.splitlines() if "dot_general" in line and line.count("xf8E") == 2]
+    assert len(matmuls) == 3 * (3 * 6 + 5 * remat)
 
 
 @pytest.mark.parametrize("size", [0, 1e-20, 1, 1e15])
-def test_an_fp8_product_and_its_gradients_scale_with_their_factors(size):
+def test_an_fp8_matmul_and_its_gradients_scale_with_their_factors(size):
     rng = np.random.default_rng(0)
     x, weight, change = (rng.standard_normal(shape, np.float32) for shape in [(2, 40, 48), (56, 48), (2, 40, 56)])
-    found, backward = jax.vjp(lambda x, w: common._fp8_product("...i,oi->...o", x, w), size * x, weight)
+    found, backward = jax.vjp(lambda x, w: common._fp8_matmul("...i,oi->...o", x, w), size * x, weight)
     d_x, d_weight = backward(change)
     pairs = (
         (found, size, x @ weight.T),
@@ -145,4 +145,4 @@ def test_running_out_of_memory_names_remat(capsys):
 @pytest.mark.parametrize("target", ["h100-3", "v6e", "v5p-1", "gtx"])
 def test_an_unknown_target_is_refused_with_the_known_ones(target):
     with pytest.raises(common.UserError, match="rtx4090"):
-        pretrain._target_devices(target)
+        common.load_tool("stand_ins", "a test").target_devices(target)

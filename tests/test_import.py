@@ -27,7 +27,9 @@ def imported(folder, *flags):
 
 
 def arrays_in(folder):
-    return {name: array.astype(np.float32) for name, array in pretrain._read_pt(folder / "model_000001.pt").items()}
+    return {
+        name: array.astype(np.float32) for name, array in support.NANOCHAT._read_pt(folder / "model_000001.pt").items()
+    }
 
 
 def logit_error(checkpoint, folder):

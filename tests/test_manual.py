@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import support
 
-import chat
 import common
 import core_eval
 
@@ -140,8 +139,7 @@ def test_the_library_scripts_use_public_names_and_run(tiny_tokens, tiny_base, tm
 
 
 def test_the_client(capsys):
-    args = chat._parse_args(["--from", "unused", "--serve", "--port", "0", "--max-tokens", "8", "--seed", "0"])
-    with chat._Server(support.make_model(support.random_checkpoint()), args) as server:
+    with support.make_server(support.make_model(support.random_checkpoint()), "--max-tokens", 8, "--seed", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         names = {}
         exec(PYTHON["The server"][0].replace(":8000", f":{server.server_port}"), names)

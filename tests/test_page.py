@@ -9,10 +9,10 @@ import socket
 import pytest
 import support
 from playwright.sync_api import expect, sync_playwright
+from support import SERVER
 from test_chat import S, reciting_checkpoint, turn
 from test_server import WAIT, serving, stepping
 
-import chat
 import common
 
 REPLY = "<img src=x>"  # and then lines without end, if the length allows
@@ -103,8 +103,8 @@ def test_in_a_long_chat_2000_words_are_refused_beside_the_box_and_kept(tab):
 
 @pytest.mark.parametrize("stopped", ["reply", "server"])
 def test_a_question_and_the_next_outlive_a_stop(tab, monkeypatch, stopped):
-    connections, relay = [], chat._Handler.relay
-    monkeypatch.setattr(chat._Handler, "relay", lambda *args: connections.append(args[0].connection) or relay(*args))
+    connections, relay = [], SERVER._Handler.relay
+    monkeypatch.setattr(SERVER._Handler, "relay", lambda *args: connections.append(args[0].connection) or relay(*args))
     with stepping():
         with tab.page.expect_response("**/completions"):
             tab.send("first")

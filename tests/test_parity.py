@@ -67,7 +67,7 @@ def seeded():
         name: 0.1 * rng.standard_normal(size) + (name == "resid_lambdas") for name, size in SEEDED["shapes"].items()
     }
     names = ("n_layer", "n_embd", "n_head", "n_kv_head", "sequence_len", "vocab_size", "window_pattern")
-    config, weights = common.Config(*(shape[name] for name in names)), pretrain._from_nanochat(arrays)
+    config, weights = common.Config(*(shape[name] for name in names)), support.NANOCHAT._from_nanochat(arrays)
     common.check_weights(config, weights)
     return common.Checkpoint(config, None, None, weights, {}, {}), rng.randint(0, 128, (5, 2, 161))
 
@@ -79,7 +79,7 @@ def test_seeded_logits_and_gradients(seeded):
     np.testing.assert_allclose(scores[0, -1], SEEDED["last_logits_row0"], rtol=0, atol=1e-4)
     loss, gradients = gradients_of(checkpoint, devices, as_batch(devices, rows[0]))
     assert loss == pytest.approx(SEEDED["loss"][0], abs=1e-4)
-    norms = {name: float(norm) for name, norm in pretrain._from_nanochat(SEEDED["grad_norm"]).items()}
+    norms = {name: float(norm) for name, norm in support.NANOCHAT._from_nanochat(SEEDED["grad_norm"]).items()}
     assert {name: np.linalg.norm(gradient) for name, gradient in gradients.items()} == pytest.approx(norms, rel=1e-4)
 
 
@@ -181,7 +181,7 @@ def test_golden_tokens_and_masks(golden):
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["text"]
     for case in recorded["conversations"]:
-        example = tokenizer.render(common._Reader()(case["messages"]).messages)
+        example = tokenizer.render(common._Reader("golden", {})(case["messages"], "").messages)
         assert (example.tokens.tolist(), example.trained.tolist()) == (case["ids"], case["mask"])
 
 
@@ -218,7 +218,7 @@ def test_golden_gradients(golden, trained):
     arrays = recorded["inputs"], recorded["targets"], np.ones((2, 256), np.float32)
     loss, gradients = gradients_of(trained, devices, common.Batch(*common.split_rows(devices, *arrays)))
     assert loss == pytest.approx(recorded["loss"], abs=1e-4)
-    expected = pretrain._from_nanochat(read_arrays(golden / "grads.npz"))
+    expected = support.NANOCHAT._from_nanochat(read_arrays(golden / "grads.npz"))
     assert gradients.keys() == expected.keys()
     for name in expected:
         assert np.linalg.norm(gradients[name] - expected[name]) <= 1e-4 * np.linalg.norm(expected[name]), name
@@ -229,7 +229,7 @@ def test_golden_optimizer_steps(golden, trained):
     columns = (recorded[name].tolist() for name in ("lr_multiplier", "muon_momentum", "muon_weight_decay"))
     losses, params = train(trained, recorded, recorded["rows"], map(Schedule, *columns))
     assert losses == pytest.approx(recorded["loss"], abs=1e-4)
-    expected = pretrain._from_nanochat(read_arrays(golden / "weights_after_steps.npz"))
+    expected = support.NANOCHAT._from_nanochat(read_arrays(golden / "weights_after_steps.npz"))
     for name, weight in common._named(params).items():
         change = np.linalg.norm(expected[name] - trained.weights[name])
         assert np.linalg.norm(weight - expected[name]) <= 1e-2 * change, name

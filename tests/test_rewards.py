@@ -120,7 +120,9 @@ def test_only_a_fall_beyond_the_noise_is_marked():
     def scores(*values):
         return {name: core_eval._Result(value, 500, 500) for name, value in zip("abc", values, strict=True)}
 
-    table = core_eval._score_table({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}, intervals=True)
+    report = common.load_tool("report", "a test")
+    shown = report.Scores(None, None, core_eval._means, core_eval._score_table, None)
+    table = report._score_card({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}, shown)
     assert "0.0000 (0.000 to 0.008) **fell**" in table and table.count("fell") == 2
     assert "0.8000 (0.763 to 0.833)" in table
 

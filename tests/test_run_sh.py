@@ -1,5 +1,6 @@
 """run.sh's presets at a tiny size, and the installed command."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import zipfile
 import hub
 import pytest
 import support
+
+import rl
 
 CHAT = "--num-iterations 2 --eval-every 0"
 TINY = {
@@ -44,7 +47,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, online, tmp_path)
         env["MID_FLAGS"] = TINY["MID_FLAGS"] + " --data smoltalk"
     run(support.ROOT / "run.sh", "prepare", preset, cwd=tmp_path, **env)
     assert sum("shard_" in path for path, _ in server.seen) == shards
-    assert [path.name for path in (tmp_path / "my run").iterdir()] == ["tokens"]
+    assert sorted(os.listdir(tmp_path / "my run")) == [f"{preset}.flags", "tokens"]
     server.seen.clear()
     done = run(support.ROOT / "run.sh", preset, cwd=tmp_path, **env)
     assert not server.seen
@@ -81,19 +84,21 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
     assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
 
 
-def recorded(preset, folder, *arguments, **env):
+def recorded(preset, folder, *arguments, script=support.ROOT / "run.sh", **env):
     """The commands that run.sh gives each script, and its notices."""
     (folder / "python").write_text(RECORDER)
     (folder / "python").chmod(0o755)
     (folder / "commands").write_text("")
-    done = run(support.ROOT / "run.sh", preset, *arguments, cwd=folder, JAXCHAT_PYTHON=folder / "python", **env)
+    done = run(script, preset, *arguments, cwd=folder, JAXCHAT_PYTHON=folder / "python", **env)
     return [command.split("\n") for command in (folder / "commands").read_text().split("\n\n")], done.stderr
 
 
-@pytest.mark.parametrize("env", [{}, {"SFT_FLAGS": "--data mine.jsonl"}, {"RL_FLAGS": "--fields question=q"}])
+@pytest.mark.parametrize("env", [{}, {"SFT_FLAGS": "--data mine.jsonl"}, {"RL_FLAGS": "--fields prompt=q"}])
 def test_rl_keeps_the_presets_data_unless_the_data_are_others(env, tmp_path):
     commands, notices = recorded("laptop", tmp_path, **env)
-    assert ["--keep" in command for command in commands if command[0].endswith("/rl.py")] == [not env] * 2
+    given = [rl._parse_args(command[1:]) for command in commands if command[0].endswith("/rl.py")]
+    assert [bool(args.keep) for args in given] == [not env] * 2
+    assert [args.fields for args in given] == [{"prompt": ["q"]} if "RL_FLAGS" in env else None] * 2
     assert ("gets no --keep" in notices) == bool(env)
 
 
@@ -103,15 +108,39 @@ def test_rl_on_a_users_own_model_keeps_their_chats(tmp_path):
     assert training[-4:] == ["--keep", "./my chats", "--data", "q.jsonl"]
 
 
-def test_a_run_ends_with_the_presets_that_it_began_with(tmp_path):
-    def edition(**env):
-        words = set().union(*recorded("demo", tmp_path, **env)[0])
-        (tmp_path / "my run" / "sft" / "step_000009").mkdir(exist_ok=True)
-        return words & {"--keep", "long-stories:15", "long-stories:60"}
+def test_a_run_ends_on_the_flags_that_it_began_with(tmp_path):
+    def seeds(script, **env):
+        commands, notices = recorded("laptop", tmp_path, script=script, **env)
+        return sum(command.count("--seed") for command in commands), "preset has changed" in notices
 
-    (tmp_path / "my run" / "sft" / "step_000009").mkdir(parents=True)
-    assert edition() == edition() == {"long-stories:60"}
-    assert edition(FRESH=1) == edition() == {"--keep", "long-stories:15"}
+    edited = shutil.copy(support.ROOT / "run.sh", tmp_path / "run.sh")
+    edited.write_text(edited.read_text().replace('PRETRAIN="--depth 6', 'PRETRAIN="--seed 5 --depth 6'))
+    assert seeds(support.ROOT / "run.sh") == (0, False)
+    assert seeds(edited) == (0, True)
+    assert seeds(edited, FRESH=1) == seeds(edited) == (1, False)
+    record = tmp_path / "my run" / "laptop.flags"
+    record.write_bytes(record.read_bytes().replace(b"\nRL ", b"\n\nRL --seed 6 ").replace(b"\n", b"\r\n").strip())
+    assert seeds(support.ROOT / "run.sh") == (3, True)  # RL is called twice
+    record.write_text("PATH /nowhere")
+    assert "each line starts with" in run(edited, "laptop", cwd=tmp_path, status=1).stderr
+
+
+def test_own_takes_the_files_that_it_is_given_now(tmp_path):
+    recorded("own", tmp_path, "text", "chats")
+    words = set().union(*recorded("own", tmp_path, "other text", "q & a")[0])
+    assert {"./other text", "./q & a:x3"} <= words and not {"./text", "./chats"} & words
+
+
+@pytest.mark.parametrize("release", ["c3264af", "5f3dc90"])
+def test_a_demo_that_an_earlier_release_began_ends_on_that_releases_flags(release, tmp_path):
+    """earlier_demos.json has the commands that each release's run.sh gave."""
+    for name in ("tokens", "sft/step_000009", *["sft/edition-2"] * (release == "5f3dc90")):
+        (tmp_path / "my run" / name).mkdir(parents=True)
+    expected = json.loads((support.ROOT / "tests" / "earlier_demos.json").read_text())[release]
+    for _ in range(2):  # the second time, from the record
+        commands, _ = recorded("demo", tmp_path, **dict.fromkeys(TINY.keys() - {"JAXCHAT_PYTHON"}, ""))
+        found = {os.path.basename(script): " ".join(flags) for script, *flags in commands}
+        assert {name: found[name] for name in expected} == expected
 
 
 def test_the_speedrun_checks_the_settings_that_it_will_train_with(tmp_path):
@@ -185,9 +214,12 @@ def test_the_wheel_gives_a_command_that_trains_on_own_data(tmp_path):
         wheel.extractall(tmp_path / "site")
     (tmp_path / "my text").mkdir()
     (tmp_path / "my text" / "book.txt").write_text("\n".join(support.generated_text(300)))
-    support.write_jsonl(tmp_path / "chats.jsonl", [{"prompt": f"Say {n}.", "completion": n} for n in range(50)])
+    (tmp_path / "chats.csv").write_text("prompt,completion\n" + "".join(f"Say {n}.,{n}\n" for n in range(50)))
     jaxchat, env = (sys.executable, "-m", "jaxchat"), {"PYTHONPATH": tmp_path / "site", "RUN_DIR": "", "RL_FLAGS": ""}
-    run(*jaxchat, "own", "my text", "chats.jsonl", cwd=tmp_path, **env)
+    run(*jaxchat, "own", "my text", "chats.csv", cwd=tmp_path, **env)
     assert (tmp_path / "runs" / "own" / "report.md").exists()
+    run(*jaxchat, "convert", "chats.csv", "--out", "chats.jsonl", cwd=tmp_path, **env)
+    assert (tmp_path / "chats.jsonl").read_text().count("messages") == 50
+    assert all((tmp_path / "site/jaxchat/tools" / path.name).exists() for path in support.ROOT.glob("tools/*.*"))
     assert "--depth" in run(*jaxchat, "pretrain", "--help", cwd=tmp_path, **env).stdout
     assert "--trace" in run(*jaxchat, "check", "--help", cwd=tmp_path, **env).stdout

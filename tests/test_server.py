@@ -21,7 +21,6 @@ import pytest
 import support
 from test_chat import REPLY, SHOWN, TOKENIZER, S, reciting_checkpoint, turn
 
-import chat
 import common
 import core_eval
 from common import Continuation, Sampling
@@ -40,8 +39,8 @@ def model():
 def serving(model, *flags):
     with mock.patch.dict(os.environ):
         os.environ.pop("JAXCHAT_API_KEY", None)
-        args = chat._parse_args(["--from", ".", "--serve", "--port", "0", *map(str, flags)])
-    with chat._Server(model, args) as server, ThreadPoolExecutor(1) as pool:
+        server = support.make_server(model, *flags)
+    with server, ThreadPoolExecutor(1) as pool:
         pool.submit(server.serve_forever, 0.01)
         try:
             yield server
@@ -550,19 +549,28 @@ def test_a_client_that_leaves_ends_its_replies(serve, client, joined, streamed):
     assert [len(row.reply.tokens) for row in joined] == [4] * 8 + [len(REPLY)]
 
 
-def test_clients_that_stall_hold_up_no_one(client, monkeypatch):
-    monkeypatch.setattr(chat._Handler, "timeout", None)
+def test_clients_that_stall_hold_up_no_one(serve, client, monkeypatch):
+    monkeypatch.setattr(support.SERVER._Handler, "timeout", None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
         stack.enter_context(contextlib.closing(send(client, "{", {"Content-Length": "100"})))
-        with mock.patch.object(chat, "_shown", return_value=b"x" * 2**23):  # more than a socket holds
+        wordy = serve.server.terminal._replace(shown=lambda *_: b"x" * 2**23)  # more than a socket holds
+        with mock.patch.object(serve.server, "terminal", wordy):
             unread = stack.enter_context(contextlib.closing(send(client, {"messages": HI, "stream": True})))
             assert stack.enter_context(unread.getresponse()).read(6) == b"data: "
         assert said(client) == SHOWN
 
 
+@pytest.mark.parametrize("limit", range(1, 7))
+def test_the_joined_stream_equals_the_whole_decode_wherever_a_character_is_cut(client, limit):
+    chunks = client.completions.create(model="jaxchat", prompt="o", max_tokens=limit, stream=True)
+    pieces = [chunk.choices[0] for chunk in chunks]
+    assert "".join(piece.text for piece in pieces) == "k😀!".encode()[:limit].decode(errors="replace")
+    assert [piece.finish_reason for piece in pieces] == [None] * (limit - 1) + ["length"]
+
+
 def test_a_silent_client_is_cut_off(client, monkeypatch):
-    monkeypatch.setattr(chat._Handler, "timeout", 0.05)
+    monkeypatch.setattr(support.SERVER._Handler, "timeout", 0.05)
     with socket.create_connection(("127.0.0.1", client.base_url.port), WAIT) as silent:
         assert silent.recv(1) == b""
 
@@ -578,14 +586,15 @@ def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
 
 def test_a_failure_to_score_one_reply_ends_no_other():
     model, news, arrivals = common.load_model(reciting_checkpoint()), [], queue.SimpleQueue()
-    args, choices = chat._parse_args(["--from", "x", "--temperature", "0"]), []
-    for body in ({"max_tokens": 1, "logprobs": True}, {"max_tokens": 1}):
-        news.append(queue.SimpleQueue())
-        request = chat._read_request(model, args, {"messages": HI} | body, is_chat=True)
-        choices.append(chat._Choice(model.tokenizer, request, 0, news[-1]))
+    with support.make_server(model, "--temperature", 0) as server:
+        choices = []
+        for body in ({"max_tokens": 1, "logprobs": True}, {"max_tokens": 1}):
+            news.append(queue.SimpleQueue())
+            request = support.SERVER._read_request(server, {"messages": HI} | body, is_chat=True)
+            choices.append(support.SERVER._Choice(server, request, 0, news[-1]))
     arrivals.put(choices)
     with mock.patch.object(common, "score_tokens", side_effect=RuntimeError("no memory")), ThreadPoolExecutor() as pool:
-        pool.submit(chat._run_model, model, 0, arrivals)
+        pool.submit(support.SERVER._run_model, model, 0, arrivals)
         try:
             failed, spared = (told.get(timeout=WAIT) for told in news)
         finally:

@@ -224,7 +224,7 @@ def test_a_link_that_loops_reads_no_file_twice(tmp_path):
 
 
 def test_a_json_file_is_measured_before_anything_is_cut_from_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "_MAX_JSON", 20)
+    monkeypatch.setattr(common.load_tool("convert", "a test"), "_MAX_JSON", 20)
     (tmp_path / "a.json").write_text('{"text": "a"}' + " " * 20 + '{"text": "b"}')
     with pytest.raises(common.UserError, match="longer than the limit"):
         list(common.read_records(tmp_path / "a.json"))

@@ -363,7 +363,7 @@ def test_a_tracker_that_fails_never_stops_training(rising, tmp_path, monkeypatch
         yield lambda step, numbers: steps.append(step) or 1 / (2 - step)
 
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setattr(common, "_tensorboard", failing)
+    monkeypatch.setattr(common.load_tool("trackers", "a test"), "_tensorboard", failing)
     watch(pretrain, [*pretrain_flags(rising, tmp_path, 3), "--wandb", "trial", "--tensorboard"])
     notices = capsys.readouterr().err
     assert "pip install wandb" in notices and "--tensorboard failed (division by zero)" in notices

@@ -118,9 +118,7 @@ def summed_gradients(config: Config, devices: Devices, params: Params, batch: co
     return jax.tree.map(lambda gradient: gradient[None], jax.grad(loss)(params))
 
 
-def by_name(tree: Params) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): common.to_host(leaf) for path, leaf in leaves}
+by_name = common._host_arrays
 
 
 def check_gradients(config: Config, devices: Devices) -> Comparisons:
@@ -208,10 +206,11 @@ class Setting(NamedTuple):
 
     @property
     def flags(self) -> str:
-        microbatch, devices = self
-        tile, matmul = f" --attention-tile {devices.tile}", f" --matmul {devices.matmul}"
-        others = tile * bool(devices.tile) + matmul * bool(devices.matmul) + " --plain-xla" * (not devices.tuned)
-        return f"--device-batch-size {microbatch}{others}" + " --remat" * devices.remat
+        devices, flags = self.devices, f"--device-batch-size {self.microbatch}"
+        flags += f" --attention-tile {devices.tile}" if devices.tile else ""
+        flags += f" --matmul {devices.matmul}" if devices.matmul else ""
+        flags += "" if devices.tuned else " --plain-xla"
+        return flags + (" --remat" if devices.remat else "")
 
 
 def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
@@ -297,13 +296,13 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--max-seq-len", int, None, "its context (default: 2048, or 256 on a CPU)", choices=sizes)
     parser.flag("--attention-tile", int, None, "to check, and to start the sweep from", choices=sizes[:5])
     parser.flag("--matmul", str, None, "to check, and to sweep with", choices=["fp8"])
-    parser.add_argument("--remat", action="store_true", help="to check, and to sweep with")
-    parser.add_argument("--plain-xla", action="store_true", help="to check, and to sweep with")
+    parser.switch("--remat", "to check, and to sweep with")
+    parser.switch("--plain-xla", "to check, and to sweep with")
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
-    parser.add_argument("--no-sweep", action="store_true", help="run only the checks")
-    parser.add_argument("--devices-only", action="store_true", help="only describe the devices, and obey --no-cpu")
-    parser.add_argument("--no-cpu", action="store_true", help="fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
+    parser.switch("--no-sweep", "run only the checks")
+    parser.switch("--devices-only", "only describe the devices, and obey --no-cpu")
+    parser.switch("--no-cpu", "fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
     common.add_device_flags(parser)
     return parser.parse_args(argv)
 

@@ -12,7 +12,6 @@ to the base. The same command carries on after a stop, and trains only what is n
 
 import argparse
 import contextlib
-import hashlib
 import itertools
 import json
 import math
@@ -34,18 +33,12 @@ import verdicts
 
 import common
 from common import UserError, log
+from core_eval import _markdown_table
 
 _SCRIPTS = ("pretrain.py", "common.py")
-_NOT_FOR_SIDES: tuple[str, ...] = (
-    "--data",
-    "--out",
-    "--seed",
-    "--from",
-    "--overwrite",
-    "--dry-run",
-    "--import-nanochat",
+_NOT_FOR_SIDES = (
+    "--data --out --seed --from --overwrite --dry-run --json --import-nanochat --vocab-size --target".split()
 )
-_NOT_FOR_SIDES += ("--vocab-size", "--target")
 _ONLY_FOR_BASE = ("--eval-tokens", "--packing", "--target-flops", "--target-param-data-ratio")
 _ONLY_RECORDS = ("--wandb", "--tensorboard", "--save-every", "--save-minutes")  # adding one retrains nothing
 _SWEEP_SEEDS = 1000  # seed N trains with the setting that did best on seed N + this
@@ -60,7 +53,7 @@ class _Side(NamedTuple):
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+    return common._digest(repr(parts).encode())[:10]
 
 
 def _take(flags: Sequence[str], *names: str, exact: bool = False) -> tuple[dict[str, str], list[str]]:
@@ -94,7 +87,8 @@ def _freeze(source: str, others: Path, out: Path) -> Path:
         imports = re.findall(r"^ *(?:import|from) (\w+)", files[name].decode(errors="replace"), re.M)
         wanted += {f"{module}.py" for module in imports} & {*names, *os.listdir(others)} - set(wanted)
     frozen = out / "code" / _digest(sorted(files.items()))
-    frozen.mkdir(parents=True, exist_ok=True)
+    (frozen / "tools").mkdir(parents=True, exist_ok=True)
+    files["tools/trackers.py"] = Path(__file__).with_name("trackers.py").read_bytes()  # for --wandb and --tensorboard
     for name, text in files.items():
         with common.write_atomically(frozen / name) as file:
             file.write(text)
@@ -134,13 +128,24 @@ def _sides(args: argparse.Namespace) -> list[_Side]:
 
 
 class _Plan(NamedTuple):
+    """What `pretrain.py --dry-run --json` says."""
+
     depth: int
     width: int
     context: int
     params: int
+    flops_per_token: int
     steps: int
-    batch: int
-    decay: float
+    total_batch_size: int
+    weight_decay: float
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.total_batch_size
+
+    @property
+    def flops(self) -> float:
+        return float(self.tokens * self.flops_per_token)
 
 
 class _Arm(NamedTuple):
@@ -152,7 +157,6 @@ class _Arm(NamedTuple):
     setting: dict[str, str]
     flags: list[str]
     plan: _Plan
-    flops: float
     validated: int  # tokens
     folder: Path
     notes: list[str]
@@ -166,8 +170,8 @@ def _words(flags: dict[str, str]) -> list[str]:
     return [word for pair in flags.items() for word in pair]
 
 
-def _start(args: argparse.Namespace, side: _Side, flags: Sequence[str], **streams: Any) -> subprocess.Popen[str]:
-    command = [sys.executable, str(side.code / "pretrain.py"), *flags, "--data", str(args.data)]
+def _start(args: argparse.Namespace, command: Sequence[Any], **streams: Any) -> subprocess.Popen[str]:
+    command = [sys.executable, *command, "--data", args.data]
     env = os.environ | {"PYTHONSAFEPATH": ""}  # the script must find the common.py beside it
     return subprocess.Popen(command, env=env, stderr=subprocess.STDOUT, text=True, errors="replace", **streams)
 
@@ -177,29 +181,34 @@ def _last_words(output: str) -> str:
     return next((line[7:] for line in lines if line.startswith("error: ")), lines[-1])
 
 
-_PLAN = r"model: depth (\d+), width (\d+),.*context (\d+),.* (\d+) parameters\nplan: (\d+) steps of (\d+) .*decay (\S+)"
+# Earlier releases: their pretrain.py has no --json, so this runs it and prints the same.
+_EARLIER_JSON = """
+import json, sys
+sys.path[0] = sys.argv.pop(1)
+import common, pretrain
+def describe(config, plan):
+    sizes = {"params": common.count_params(config), "flops_per_token": common.flops_per_token(config)}
+    print(json.dumps(vars(config) | sizes | plan._asdict()))
+    sys.exit()
+pretrain._describe_plan = describe
+common.run_script(pretrain.main)
+"""
 
 
 def _dry_run(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> _Plan:
-    saved = side.code / f"plan_{_digest(args.fingerprint, flags)}.json"
+    saved, script = side.code / f"dry_run_{_digest(args.fingerprint, flags)}.json", side.code / "pretrain.py"
     if not saved.exists():
-        output = ""
-        with _start(args, side, [*flags, "--dry-run"], stdout=subprocess.PIPE) as process:
-            for line in process.stdout or ():
-                output += line
-                if line.startswith("step: "):  # all that follows is compiling
-                    process.kill()
-        if not (found := re.search(_PLAN, re.sub(r"(?<=\d),(?=\d)", "", output))):
+        program = [script, "--json"] if b'"--json"' in script.read_bytes() else ["-c", _EARLIER_JSON, side.code]
+        output, _ = _start(args, [*program, *flags, "--dry-run"], stdout=subprocess.PIPE).communicate()
+        if not (found := re.search(r'^\{"depth".*', output, re.M)):  # an edited script may print other lines too
             raise UserError(f"{side.name} cannot run, so nothing was trained: {_last_words(output)}")
-        common.write_json(saved, [json.loads(number) for number in found.groups()])
-    return _Plan(*common.read_json(saved))
+        common.write_json(saved, json.loads(found[0]))
+    return _Plan(*map(common.read_json(saved).get, _Plan._fields))
 
 
-def _measure(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> tuple[_Plan, float, float]:
-    """A plan, a step's FLOPs, and the factor on --weight-decay. Plans show few digits, so we ask for a huge one."""
-    flags = [*_take(flags, "--num-iterations")[1], "--target-flops", "1e30", "--weight-decay", "1e6"]
-    plan = _dry_run(args, side, flags)
-    return plan, 1e30 / plan.steps, plan.decay / 1e6
+def _measure(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> _Plan:
+    """The plan for one step, whose weight decay is the factor by which pretrain.py multiplies --weight-decay."""
+    return _dry_run(args, side, [*flags, "--num-iterations", "1", "--weight-decay", "1"])
 
 
 def _ladder(args: argparse.Namespace, base: _Side) -> list[list[str]]:
@@ -210,7 +219,7 @@ def _ladder(args: argparse.Namespace, base: _Side) -> list[list[str]]:
     given = _take(flags, "--head-dim", "--aspect-ratio")[0]
     for heads in ([], ["--head-dim", str(math.gcd(128, int(given.get("--aspect-ratio", 64))))]):
         ladder = [[*heads, *flags, "--depth", str(depth)] for depth in args.depths]
-        widths = [_measure(args, base, rung)[0].width for rung in ladder]
+        widths = [_measure(args, base, rung).width for rung in ladder]
         if len(set(widths)) == len(widths):
             if heads:
                 log(f"using {' '.join(heads)}, so that every depth has a width of its own")
@@ -230,9 +239,9 @@ def _whole_steps(name: str, exact: float, notes: list[str]) -> int:
 
 def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budget: float | None) -> Iterator[_Arm]:
     """Every side and setting at one size. They take the batch, the length and the decay from the base's plan."""
-    base = _dry_run(args, sides[0], [*shared, *["--target-flops", str(budget)] * bool(budget)])
-    shared = [*_take(shared, "--num-iterations")[1], "--total-batch-size", str(base.batch)]
-    _, base_step_flops, base_factor = _measure(args, sides[0], shared)
+    base = _dry_run(args, sides[0], [*shared, "--target-flops", str(budget)] if budget else shared)
+    shared = [*_take(shared, "--num-iterations")[1], "--total-batch-size", str(base.total_batch_size)]
+    base_step = _measure(args, sides[0], shared)
     size = ", ".join([f"depth {base.depth}"] * bool(args.depths) + [f"{budget or 0:g} FLOPs"] * bool(budget))
     validation = _take(shared, "--packing", "--eval-tokens")[0]
     packing, eval_tokens = validation["--packing"], int(validation["--eval-tokens"])
@@ -241,20 +250,21 @@ def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budge
         setting = {f"--{name}": value for (name, _), value in zip(args.sweep, values, strict=True)}
         own = [*(side.flags if side is not sides[0] else []), *_words(setting)]
         given, notes = _take(own, "--num-iterations", "--weight-decay")[0], []
-        plan, step_flops, factor = _measure(args, side, [*shared, *own])
+        step = _measure(args, side, [*shared, *own])
         if "--num-iterations" in given:
             steps = _dry_run(args, side, [*shared, *own]).steps
             notes.append("it sets its own length, so look at its tokens and FLOPs")
         elif budget or args.same == "flops":
-            steps = _whole_steps(side.name, (budget or base.steps * base_step_flops) / step_flops, notes)
+            steps = _whole_steps(side.name, (budget or base.flops) / step.flops, notes)
         else:
-            steps = _whole_steps(side.name, base.steps * base.batch / plan.batch, notes)
-        flags = [*shared, *own, "--num-iterations", str(steps)]
-        # A plan's decay suits the run that the model's size would get, and here the base's size sets the run.
-        scale = math.sqrt(plan.batch / base.batch)
-        resized = plan.params != base.params and not math.isclose(factor, base_factor * scale, rel_tol=0.01)
-        if resized and factor and "--weight-decay" not in given:
-            flags += ["--weight-decay", f"{base.decay * scale / factor:.4g}"]
+            steps = _whole_steps(side.name, base.tokens / step.tokens, notes)
+        flags, plan = [*shared, *own, "--num-iterations", str(steps)], step._replace(steps=steps)
+        # pretrain.py gives a larger model less weight decay, as it expects it to train for longer. Here every side
+        # trains as long as the base, so undo that, and keep only the scaling for the batch size.
+        scale = math.sqrt(step.tokens / base_step.tokens)
+        is_rescaled = not math.isclose(step.weight_decay, base_step.weight_decay * scale, rel_tol=0.01)
+        if plan.params != base.params and is_rescaled and step.weight_decay and "--weight-decay" not in given:
+            flags += ["--weight-decay", f"{round(base.weight_decay, 3) * scale / step.weight_decay:.4g}"]
             notes.append(f"it gets --weight-decay {flags[-1]}, which at its size equals the base's decay")
         whole = math.lcm(plan.context, base.context)
         if plan.context != base.context and (packing == "crop" or eval_tokens % whole):
@@ -263,8 +273,7 @@ def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budge
         if packing == "crop" and side.code != sides[0].code:
             notes.append("if its code crops otherwise than the base's, it is validated on other tokens")
         key = _digest(side.code.name, args.fingerprint, _take(flags, *_ONLY_RECORDS, exact=True)[1])
-        folder, plan = args.out / "runs" / side.name / key, plan._replace(steps=steps)
-        yield _Arm(side, size, budget, setting, flags, plan, steps * step_flops, validated, folder, notes)
+        yield _Arm(side, size, budget, setting, flags, plan, validated, args.out / "runs" / side.name / key, notes)
 
 
 # ---- Runs
@@ -293,7 +302,7 @@ def _train(args: argparse.Namespace, arm: _Arm, seed: int, title: str) -> None:
     common.lock_folder(folder, wait=True).close()  # a run may have outlived the compare.py that started it
     flags, path = [*arm.flags, "--seed", str(seed), "--out", str(folder)], folder / "log.txt"
     bar = common.progress(desc=title, bar_format="{desc}{postfix}", leave=False)
-    with bar, path.open("w") as file, _start(args, arm.side, flags, stdout=file) as process:
+    with bar, path.open("w") as file, _start(args, [arm.side.code / "pretrain.py", *flags], stdout=file) as process:
         try:
             while process.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -332,7 +341,7 @@ def _runs(args: argparse.Namespace, sweeps: list[list[_Arm]]) -> Iterator[tuple[
 def _train_all(args: argparse.Namespace, sweeps: list[list[_Arm]]) -> None:
     runs = list(_runs(args, sweeps))
     left = [arm for arm, seed in runs if not _is_done(arm, seed)]
-    flops, disk = sum(arm.flops for arm in left), sum(12 * arm.plan.params for arm in left)  # weights and moments
+    flops, disk = sum(arm.plan.flops for arm in left), sum(12 * arm.plan.params for arm in left)  # with optimizer state
     done = f"{len(runs) - len(left)} of the {len(runs)} are done"
     log(f"{len(left)} runs to train, with {flops:.3g} FLOPs and up to {disk / 1e9:.2f} GB of checkpoints; {done}")
     for number, (arm, seed) in enumerate(() if args.dry_run else _runs(args, sweeps), 1):
@@ -357,7 +366,7 @@ def _row(args: argparse.Namespace, sweep: list[_Arm]) -> _Row:
         with contextlib.suppress(ValueError):  # words have no order, and so no edge
             if float(best := arm.setting[f"--{name}"]) in (min(map(float, values)), max(map(float, values))):
                 notes.append(f"its best --{name}, {best}, is at the edge of the sweep, so a wider one may do better")
-    tokens = arm.plan.steps * arm.plan.batch
+    tokens = arm.plan.tokens
     if tokens > args.train.size:
         notes.append(f"it goes through the training tokens at least {tokens / args.train.size:.1f} times")
     tried = {
@@ -376,7 +385,7 @@ def _row(args: argparse.Namespace, sweep: list[_Arm]) -> _Row:
         "bpb": [outcome.bpb for outcome in outcomes],
         "params": arm.plan.params,
         "tokens": tokens,
-        "flops": arm.flops,
+        "flops": arm.plan.flops,
         "tokens_per_s": np.median([outcome.tokens_per_s for outcome in finished]) if finished else None,
         "machines": sorted({outcome.machine for outcome in finished}),
         "validated": arm.validated,
@@ -429,15 +438,6 @@ def _show(value: float | None, form: str, interval: Sequence[float] | None) -> s
     return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown and f"{shown} (no interval)"
 
 
-def _table(rows: list[dict[str, str]]) -> str:
-    """Markdown that also lines up in a terminal. Empty columns are left out."""
-    columns = [[name, *(row[name] for row in rows)] for name in rows[0] if any(row[name] for row in rows)]
-    columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    lines = [*zip(*columns, strict=True)]
-    lines.insert(1, tuple("-" * len(column[0]) for column in columns))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def _cells(row: _Row) -> dict[str, str]:
     verdict = row.get("verdict", "")
     if seeds := row.get("seeds_needed"):
@@ -459,7 +459,7 @@ def _cells(row: _Row) -> dict[str, str]:
 
 def _describe(rows: list[_Row], fits: dict[str, Any], seeds: int) -> str:
     notes = [f"- {row['side']}{row['size'] and ' at '}{row['size']}: {note}." for row in rows for note in row["notes"]]
-    parts = [_table([_cells(row) for row in rows])]
+    parts = [_markdown_table([_cells(row) for row in rows])]
     if fits:
         best = [
             {
@@ -471,7 +471,7 @@ def _describe(rows: list[_Row], fits: dict[str, Any], seeds: int) -> str:
             for name, side in fits.items()
             for fit in side["budgets"]
         ]
-        parts.append(_table(best))
+        parts.append(_markdown_table(best))
         exponents = {name: side["exponent"] for name, side in fits.items() if side["exponent"] is not None}
         notes += [f"- {name}: the best size grows as FLOPs^{x:.2f} (no interval)." for name, x in exponents.items()]
     legend = f"Seeds: {seeds}. Validated on {rows[0]['validated']:,} tokens. A negative difference is better, "
@@ -558,7 +558,7 @@ def _parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser.flag("--depths", count, [], "compare at each depth, and find the compute multiplier", nargs="+")
     parser.flag("--flops", common.at_least(1, float), [], "train every depth for each of these budgets", nargs="+")
     parser.flag("--margin", common.at_least(0, float), verdicts.MARGIN, "the bits per byte that a verdict must clear")
-    parser.add_argument("--dry-run", action="store_true", help="check the sides and print the cost, but train nothing")
+    parser.switch("--dry-run", "check the sides and print the cost, but train nothing")
     args = parser.parse_args(argv)
     if not (args.variant or args.sweep or args.depths or args.flops):
         parser.error("there is nothing to compare; add --variant, --sweep, --depths or --flops")

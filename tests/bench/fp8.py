@@ -1,8 +1,8 @@
-"""Pretrain a small model in bfloat16 with and without eight-bit products, three seeds each, and compare bits per byte.
+"""Pretrain a small model in bfloat16 with and without eight-bit matmuls, three seeds each, and compare bits per byte.
 
     python tests/bench/fp8.py --corpus FOLDER_OF_TEXT
 
-A CPU imitates the products, with the same rounding of their factors. It exits with status 1 if the means are 1% apart.
+A CPU imitates the matmuls, with the same rounding of their factors. It exits with status 1 if the means are 1% apart.
 """
 
 import argparse

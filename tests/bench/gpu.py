@@ -49,8 +49,8 @@ def kernels(program):
         known = shapes.get(computation) or shapes.setdefault(computation, shapes_in(program.computations[computation]))
         inputs = [known[operand] for operand in dict.fromkeys(operands)]
         fused = program.computations[called[1]] if (called := re.search(r"calls=%([\w.-]+)", line)) else []
-        is_product = "__cublas" in line or any(" dot(" in inner for inner in program.within(line))
-        kind = "attention" if "__cudnn$fmha" in line else "product" if is_product else "other"
+        is_matmul = "__cublas" in line or any(" dot(" in inner for inner in program.within(line))
+        kind = "attention" if "__cudnn$fmha" in line else "matmul" if is_matmul else "other"
         yield kind, inputs, times * (size_of(result + " ".join(inputs)) - untouched_bytes(fused)), line
 
 
@@ -63,15 +63,15 @@ def check_step(step, program):
             calls == [config.depth * (1 + devices.remat), config.depth],
             f"cuDNN attention, forward and backward: {calls}",
         )
-    # A large product has two factors of at least a quarter of the width's square, in bytes of the narrowest format.
-    large = [inputs[:2] for kind, inputs, _, _ in kernels(program) if kind == "product" and len(inputs) > 1]
+    # A large matmul has two factors of at least a quarter of the width's square, in bytes of the narrowest format.
+    large = [inputs[:2] for kind, inputs, _, _ in kernels(program) if kind == "matmul" and len(inputs) > 1]
     large = [factors for factors in large if min(map(size_of, factors)) >= config.width**2 / 4]
     formats = collections.Counter(" x ".join(shape.partition("[")[0] for shape in factors) for factors in large)
-    yield devices.dtype == "float32" or (large and "f32" not in "".join(formats)), f"large products: {dict(formats)}"
+    yield devices.dtype == "float32" or (large and "f32" not in "".join(formats)), f"large matmuls: {dict(formats)}"
     if devices.matmul:
         eight = sum(number for name, number in formats.items() if name.count("f8") == 2)
         wanted = (3 * 6 + 5 * devices.remat) * config.depth
-        yield eight >= wanted, f"{eight} products have two eight-bit factors; the layers have {wanted}"
+        yield eight >= wanted, f"{eight} matmuls have two eight-bit factors; the layers have {wanted}"
 
 
 def check_efficiency(step, program):
@@ -83,7 +83,7 @@ def check_efficiency(step, program):
         None,
     )
     most = MAX_TRAFFIC.get(step.config.depth) if is_usual else None
-    yield moved <= (most or moved), f"{moved:,.1f} GiB moved by kernels other than products and attention"
+    yield moved <= (most or moved), f"{moved:,.1f} GiB moved by kernels other than matmuls and attention"
 
 
 def check_prefill(config, devices, program):

@@ -72,7 +72,7 @@ def size_of(shapes):
     return sum(int(bits or 8) / 8 * math.prod(map(int, filter(None, sides.split(",")))) for bits, sides in found)
 
 
-def product_flops(jaxpr):
+def matmul_flops(jaxpr):
     """On one chip, leaving out attention's, which are in a kernel or have batch axes."""
     total = 0
     for step in jaxpr.eqns:
@@ -85,7 +85,7 @@ def product_flops(jaxpr):
                 * math.prod(step.invars[0].aval.shape[axis] for axis in summed)
             )
         elif step.primitive.name != "pallas_call":
-            inner = sum(map(product_flops, jax.extend.core.jaxprs_in_params(step.params)))
+            inner = sum(map(matmul_flops, jax.extend.core.jaxprs_in_params(step.params)))
             total += inner * (step.params["length"] if step.primitive.name == "scan" else 1)
     return total
 
@@ -117,7 +117,7 @@ class Step(NamedTuple):
 
     @property
     def flops(self):
-        """Of the model's products, on one chip."""
+        """Of the model's matmuls, on one chip."""
         return 6 * common.count_params(self.config, "matrix", "lm_head") * self.tokens
 
 
@@ -125,7 +125,7 @@ def check_training(step, program, kernel):
     """Yields (passed, fact), and returns the accumulation loop, which is found by the name of a `kernel` in it."""
     config, devices, layout = step
     everything = loop = program.all_of()
-    yield True, f"{layout.rows // devices.count} rows of {layout.length} on a chip, {layout.microbatch} at once"
+    yield True, f"{layout.rows // devices.count} rows of {layout.length} on a chip, microbatch {layout.microbatch}"
     if layout.microbatch * layout.length < step.tokens:
         loop = program.loop_with(kernel)
         inside, in_all = count(loop, COLLECTIVE), count(everything, COLLECTIVE)
@@ -135,9 +135,9 @@ def check_training(step, program, kernel):
     with jax.set_mesh(devices.mesh):
         gradients = jax.make_jaxpr(functools.partial(common.loss_and_gradients, config, devices, layout.microbatch))
         batch = batch_of(devices, layout.rows // devices.count, layout.length)
-        ratio = product_flops(gradients(common._param_shapes(config, devices), batch).jaxpr) / step.flops
+        ratio = matmul_flops(gradients(common._param_shapes(config, devices), batch).jaxpr) / step.flops
     most = 4 / 3 if devices.remat else 1.01
-    yield 0.99 < ratio < most, f"the weights' products before Muon come to {ratio:.4f} of the model's FLOPs"
+    yield 0.99 < ratio < most, f"the weights' matmuls before Muon come to {ratio:.4f} of the model's FLOPs"
     return loop
 
 
@@ -146,7 +146,8 @@ def programs(args, platform):
     recipe = pretrain._parse_args(["--dry-run", "--target-param-data-ratio=8", *["--remat"] * args.remat])
     recipe.matmul, recipe.total_batch_size = args.matmul, 2**20
     config = pretrain._make_config(args.depth, args.aspect_ratio, 128, None, 2048, 32768, "SSSL")
-    devices = common.training_devices(recipe, config.head_dim, *pretrain._target_devices(args.target))
+    stand_ins = common.load_tool("stand_ins", "this check").target_devices(args.target)
+    devices = common.training_devices(recipe, config.head_dim, *stand_ins)
     state = common._state_shapes(config, devices)
     state_bytes = sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in jax.tree.leaves(state))
     params = jax.tree.map(

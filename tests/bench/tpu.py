@@ -21,8 +21,8 @@ def cycles(program):
     total = collections.Counter()
     for line, times, _ in program.executed():
         if estimate := re.search(r'"estimated_cycles":"(\d+)"', line):
-            is_product = any(" convolution(" in inner for inner in program.within(line))
-            total["products" if is_product else "copies" if " copy(" in line else "others"] += times * int(estimate[1])
+            is_matmul = any(" convolution(" in inner for inner in program.within(line))
+            total["matmuls" if is_matmul else "copies" if " copy(" in line else "others"] += times * int(estimate[1])
     return total
 
 
@@ -40,9 +40,9 @@ def check_step(step, program):
         kernels == [depth * (1 + step.devices.remat), depth, depth],
         f"Splash, forward and the two backward: {kernels}",
     )
-    products = [line for line in program.all_of() if " convolution(" in line]
-    added = len(products) - count(products, "dot_general") + count(products, r"^[^=]*remat") * (not step.devices.remat)
-    yield added == 0 < len(products), f"the compiler added or repeated {added} of {len(products)} products"
+    matmuls = [line for line in program.all_of() if " convolution(" in line]
+    added = len(matmuls) - count(matmuls, "dot_general") + count(matmuls, r"^[^=]*remat") * (not step.devices.remat)
+    yield added == 0 < len(matmuls), f"the compiler added or repeated {added} of {len(matmuls)} matmuls"
 
 
 def check_efficiency(step, program):
@@ -54,7 +54,7 @@ def check_efficiency(step, program):
     ratio = least / found.total()
     yield (
         ratio >= wanted,
-        f"the model's products at peak are {ratio:.1%} of {found.total() / 1e6:,.0f}M estimated cycles: {shares}",
+        f"the model's matmuls at peak are {ratio:.1%} of {found.total() / 1e6:,.0f}M estimated cycles: {shares}",
     )
     yield True, f"{background_bytes(program) / 2**30:,.0f} GiB are copied in the background, with no estimate"
 

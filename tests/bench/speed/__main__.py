@@ -162,10 +162,10 @@ def main():
         os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "JAXCHAT_DATA": str(args.data)}
         os.environ["NANOCHAT_BASE_DIR"] = folder
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")  # so both sides compile from nothing
-        products = compare(args, {"work": "products"}, 5)
-        matrix_rate = max(statistics.median(side["rates"]) for side in products.values())
-        rates = ", ".join(f"{name} {statistics.median(side['rates']) / 1e9:.0f}" for name, side in products.items())
-        print(f"Matrix products on {os.cpu_count()} cores, in GFLOP/s: {rates}. The highest is the matrix rate.")
+        matmuls = compare(args, {"work": "matmuls"}, 5)
+        matrix_rate = max(statistics.median(side["rates"]) for side in matmuls.values())
+        rates = ", ".join(f"{name} {statistics.median(side['rates']) / 1e9:.0f}" for name, side in matmuls.items())
+        print(f"Matmuls on {os.cpu_count()} cores, in GFLOP/s: {rates}. The highest is the matrix rate.")
         for size in args.sizes if {"train", "decode", "rollouts", "core"} & {*args.only} else ():
             time_model(args, size, matrix_rate)
         if "bpe" in args.only:

@@ -25,7 +25,7 @@ def fresh_model(job):
     return common.make_model(config, tokenizer, devices, common.init_params(config, 0, devices))
 
 
-def products(job):
+def matmuls(job):
     x = jnp.ones((2048, 2048))
     multiply = jax.jit(jnp.matmul)
     yield "", lambda: 2 * 2048**3 * len(jax.block_until_ready([multiply(x, x) for _ in range(4)]))
@@ -48,7 +48,7 @@ def train(job):
             assert jnp.isfinite(loss)
             return job["steps"] * job["batch"]
 
-        yield f"{microbatch} rows at once", run
+        yield f"microbatch {microbatch}", run
 
 
 def decode(job):

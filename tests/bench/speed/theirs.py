@@ -30,7 +30,7 @@ def tokenizer(job):
     return RustBPETokenizer(pickle.loads((Path(job["tokens"]) / "encoding.pkl").read_bytes()), "<|bos|>")
 
 
-def products(job):
+def matmuls(job):
     x = torch.ones(2048, 2048)
     yield "", lambda: 2 * 2048**3 * len([x @ x for _ in range(4)])
 
@@ -42,12 +42,12 @@ def train(job):
     for group in optimizer.param_groups:
         group["lr"] *= 0.1
     text = torch.from_file(str(Path(job["tokens"]) / "train_00000.tokens"), size=2**20, dtype=torch.uint16).long()
-    for at_once in job["microbatches"]:
+    for microbatch in job["microbatches"]:
 
-        def run(at_once=at_once):
+        def run(microbatch=microbatch):
             for _ in range(job["steps"]):
                 at = random.randrange(len(text) - job["batch"])
-                inputs, targets = (text[at + shift :][: job["batch"]].view(-1, at_once, context) for shift in (0, 1))
+                inputs, targets = (text[at + shift :][: job["batch"]].view(-1, microbatch, context) for shift in (0, 1))
                 for microbatch in zip(inputs, targets, strict=True):
                     loss = compiled(*microbatch) / len(inputs)
                     loss.backward()
@@ -56,7 +56,7 @@ def train(job):
             assert loss.isfinite()
             return job["steps"] * job["batch"]
 
-        yield f"{at_once} rows at once", run
+        yield f"microbatch {microbatch}", run
 
 
 def decode(job):

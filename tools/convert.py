@@ -1,0 +1,356 @@
+"""Read the files and shapes that people publish: CSV, TSV and .json, other names for fields, marks, history, options.
+
+common.py loads this file when it meets something that is not plain, and gets plain records back. To see them:
+
+    ./run.sh convert FILE --out OUT.jsonl
+
+Importing common.py here would make a cycle, so it passes in the few of its functions that are needed.
+"""
+
+import csv
+import itertools
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+_Item = dict[str, Any]  # a record, a turn or a part
+_Records = Iterator[tuple[int, Any]]  # each with its line
+_MAX_FIELD = 1 << 27  # characters in a CSV field
+_MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
+
+# ---- Files
+
+
+class BadFile(Exception):
+    """Its message names the file, the line and the cause."""
+
+
+def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable) -> _Records:
+    """The rows of a table, by its headings. The header tells the delimiter."""
+    filled = ((index, line) for index, line in enumerate(lines_of(text, path)) if line.strip(",;\t \n"))
+    skipped, header = next(filled, (0, ""))
+    is_tsv = path.name.lower().endswith((".tsv", ".tsv.gz"))
+    delimiter = max("\t,;" if is_tsv else ",;\t", key=header.count)
+    if named := re.fullmatch(r"sep=(.)\s*", header, re.IGNORECASE):  # Excel's way to name the delimiter
+        delimiter = named[1]
+        skipped, header = next(filled, (skipped, ""))
+    csv.field_size_limit(_MAX_FIELD)
+
+    def read(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
+        text.seek(0)
+        lines = itertools.islice(lines_of(text, path), skipped, None)
+        return csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, quoting=quoting, strict=True
+        )
+
+    quoting: Any = csv.QUOTE_MINIMAL
+    if delimiter == "\t":  # many programs write tabs with no quoting at all
+        try:
+            sum(1 for _ in read())
+        except csv.Error:
+            notice(f"{path}: its quotation marks do not enclose whole fields, so they are read as text")
+            quoting = csv.QUOTE_NONE
+    reader, line = read(quoting), skipped + 1
+    try:
+        headings = [name.strip() for name in next(reader, ())]
+        names = [name or f"column {at}" for at, name in enumerate(headings, 1)]
+        if len({name.lower() for name in names}) < len(names):
+            raise csv.Error("two columns have the same name")
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                if len(cells) < len(names) or any(cells[len(names) :]):
+                    title = f" (line {skipped + 1} is taken for the header: remove it if it is a title above that)"
+                    raise csv.Error(
+                        f"{len(cells)} fields under {len(names)} headings{title if len(names) == 1 else ''}"
+                    )
+                if delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(cells) == 1) for cell in cells):
+                    raise csv.Error("a quotation mark seems to join several rows into one (JSONL leaves no doubt)")
+                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in headings}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
+        raise BadFile(f"{path}, line {line}: {error}; {rule}") from None
+
+
+def json_records(file: IO[str], path: Path, check_text: Callable, parse_json: Callable) -> _Records:
+    """The elements of an array, or else one value after another. An array of turns is one record."""
+    text = file.read(_MAX_JSON + 1)
+    if len(text) > _MAX_JSON:
+        raise BadFile(f"{path} is longer than the limit of {_MAX_JSON:,} characters for .json; use JSONL")
+    text = check_text(text, path, 1).rstrip()
+    at, end = 0, len(text)
+    if (opening := re.match(r"\s*\[\s*(?=(\{)?)", text)) and text.endswith("]"):
+        first = parse_json(text, opening.end(), path, 1 + opening[0].count("\n"))[0] if opening[1] else {}
+        keys = set(map(str.lower, first))
+        if not ("role" in keys or keys >= {"from", "value"}):
+            at, end = opening.end(), end - 1
+    line, counted, next_value = 1, 0, re.compile(r"[^\s,]").search
+    while found := next_value(text, at, end):
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        record, at = parse_json(text, counted, path, line)
+        if at > end:
+            raise BadFile(f"{path}, line {line}: not valid JSON (the array is never closed)")
+        yield line, record
+
+
+# ---- Conversations
+
+# The names that published files give to each thing. `--fields` adds a user's own.
+_NAMES_OF = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "history": ("history",),
+    "turns": ("messages", "conversations", "conversation", "contents"),
+    "passage": ("context", "passage", "body"),
+    "prompt": ("question", "instruction", "prompt", "problem", "query", "input"),
+    "options": ("options", "choices"),
+    "answer": ("answer", "output", "completion", "solution", "response", "chosen", "target", "answerkey"),
+    # False or 0 in one of these means "do not train on this", on a row, a turn or a part.
+    "mark": ("train", "training", "weight", "loss_weight", "loss_mask", "loss", "kto_tag", "label"),
+    "refused": ("image", "images", "image_url", "video", "videos", "audio", "audios", "train_detail")
+    + ("tools", "functions", "tool_calls", "function_call"),
+}
+# Where a row has several prompts or answers, those that go together come first.
+_PAIRS = [*zip(_NAMES_OF["prompt"][:4], _NAMES_OF["answer"][:4], strict=True)]
+_PAIRS += itertools.product(_NAMES_OF["prompt"], _NAMES_OF["answer"])
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
+
+
+def add_fields(fields: dict[str, list[str]], words: list[str], fail: Callable) -> dict[str, list[str]]:
+    """`fields`, with what the words of one --fields add to it."""
+    role = ""
+    for word in ",".join(words).lower().split(","):
+        role, column = map(str.strip, word.split("=", 1) if "=" in word else (role, word))
+        if role not in ("system", "prompt", "answer", "ignore") or not column:
+            fail(f"--fields takes system=, prompt=, answer= or ignore=, and columns; not {word!r}")
+        fields.setdefault(role, []).append(column)
+    return fields
+
+
+class Converter:
+    """Rewrites records of any shape as plain ones. It takes each field out as it uses it, and notes what is left."""
+
+    def __init__(
+        self, fields: dict, counts: Counter[str], as_text: Callable, as_reply: Callable, multiple_choice: Callable
+    ) -> None:
+        self._fields, self._counts = fields, counts
+        self._as_text, self._as_reply, self._multiple_choice = as_text, as_reply, multiple_choice
+        self._prompts_only = fields.get("answer") == []
+        self._missing = set(itertools.chain(*fields.values()))  # until a record has them
+        self._unused: dict[str, None] = {}
+        self.columns = self._missing.union(*_NAMES_OF.values(), ["masked"]) - set(fields.get("ignore", ()))
+
+    def notices(self) -> list[str]:
+        found = [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
+        if self._unused and not self._prompts_only:
+            found.insert(0, f"not used: {', '.join(self._unused)}. --fields can put a row's field to use")
+        return found
+
+    def __call__(self, record: Any) -> _Item | None:
+        """None for a record that is marked as not for training. Raises ValueError, naming what is wrong."""
+        row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
+        if not self._is_for_training(row, "the record"):
+            return None
+        if self._prompts_only:
+            row = {key: value for key, value in row.items() if key not in _NAMES_OF["answer"]} | {"answer": "(none)"}
+        plain = self._exchange(row)
+        system = _take(row, _NAMES_OF["system"])
+        history = _history(_take(row, _NAMES_OF["history"]) or [])
+        plain["messages"] = self._messages(history + plain["messages"], system)
+        self._note_unused(row)
+        return plain
+
+    def _renamed(self, record: _Item) -> _Item:
+        """The columns that --fields names take the place of the usual ones."""
+        self._missing -= record.keys()
+        row = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
+        chosen = {role: [row[name] for name in names if name in row] for role, names in self._fields.items() if names}
+        row = {key: value for key, value in row.items() if all(key not in names for names in self._fields.values())}
+        chosen.pop("ignore", None)
+        for role, values in chosen.items():
+            if role != "system" and not values:
+                raise ValueError(f"--fields names {self._fields[role][0]!r} as the {role}, but it is null or missing")
+            replaced = ("prompt", "turns", "passage", "options") if role == "prompt" else (role,)
+            self._note_unused({name: row.pop(name) for kind in replaced for name in _NAMES_OF[kind] if name in row})
+            texts = (self._as_text(value, f"the {role}") for value in values if not _is_blank(value))
+            row[_NAMES_OF[role][0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
+        return row
+
+    def _is_for_training(self, item: _Item, name: str) -> bool:
+        """Take out an item's marks, and say whether they allow training. What the model cannot learn is refused."""
+        for key in _NAMES_OF["refused"]:
+            if not _is_blank(item.get(key)):
+                cure = "--fields ignore=NAME passes over a record's field"
+                raise ValueError(f"{name} has {key}, but the model learns only from text and its calculator; {cure}")
+        allowed = not item.pop("masked") if isinstance(item.get("masked"), bool) else True
+        for key in _NAMES_OF["mark"]:
+            if isinstance(item.get(key), list) and 0 in item[key] and key != "label":
+                raise ValueError(
+                    f"{name} has a list in {key}; put each mark on its turn, or give --fields ignore={key}"
+                )
+            # A label of 0 names a class, except in KTO's files, and a loss of 0 is a score.
+            takes_numbers = key not in ("label", "loss") or (key == "label" and "completion" in item)
+            value = str(item.get(key)).strip().lower()
+            if value in ("true", "false") or (takes_numbers and value in ("0", "1", "0.0", "1.0")):
+                allowed &= value in ("true", "1", "1.0")
+                del item[key]
+        return allowed
+
+    def _note_unused(self, item: _Item, place: str = "") -> None:
+        self._unused |= {f"{key!r}{place}": None for key, value in item.items() if not _is_blank(value)}
+
+    def _exchange(self, row: _Item) -> _Item:
+        """A record's turns, still as they were written, and its answer and letters if it has them."""
+        if turns := _take(row, [key for key in _NAMES_OF["turns"] if isinstance(row.get(key), list)]):
+            name = next((name for name in _NAMES_OF["answer"] if not _is_blank(row.get(name))), None)
+            if name and _role(turns[-1]) == "user":
+                return {"messages": turns + self._reply(row, name)}
+            if name == "answer" and type(row[name]) in (str, int, float):
+                return {"messages": turns, "answer": self._as_text(row.pop(name), "the answer")}
+            return {"messages": turns}
+        chosen = row.get("chosen")
+        if isinstance(chosen, list) and chosen and _role(chosen[0]) != "assistant":  # it repeats the prompt
+            return {"messages": self._reply(row, "chosen")}
+
+        pairs = [pair for pair in _PAIRS if row.keys() >= set(pair)]
+        if not pairs:
+            shapes = (
+                "messages, or a prompt and an answer (--fields names their columns; a table's header is its first line)"
+            )
+            raise ValueError(f"a conversation needs {shapes}; found the keys {list(row)}, leaving out any null")
+        prompt_key, answer_key = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
+        if isinstance(row[prompt_key], list):
+            return {"messages": row.pop(prompt_key) + self._reply(row, answer_key)}
+
+        question, options = self._question(row, prompt_key), _take(row, _NAMES_OF["options"])
+        lettered = self._lettered(options) if isinstance(options, list | dict) else {}
+        if lettered and (letter := self._letter(row[answer_key], lettered)):
+            del row[answer_key]
+            return self._multiple_choice(question, lettered.values(), lettered, letter)._asdict()
+        if lettered:
+            options = "\n".join(f"{letter}. {text}" for letter, text in lettered.items())
+        if options is not None:
+            question += "\n" + self._as_text(options, "the options")
+        plain: _Item = {"messages": [{"role": "user", "content": question}, *self._reply(row, answer_key)]}
+        if answer_key == "solution" and (answer := _take(row, ["answer"])) is not None:
+            plain["answer"] = self._as_text(self._letter(answer, lettered) or answer, "the answer")
+        return plain
+
+    def _question(self, row: _Item, prompt_key: str) -> str:
+        """The prompt, with its passage before it and its input after it."""
+        question = self._as_text(row.pop(prompt_key), "the question")
+        for key in (*_NAMES_OF["passage"], "input"):
+            if (text := _take(row, [key])) is None:
+                continue
+            if isinstance(text, list) and all(isinstance(paragraph, str) for paragraph in text):
+                text = "\n\n".join(text)
+            text = self._as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
+            if (key, prompt_key) == ("input", "instruction") or text not in question:  # a prompt may hold it already
+                question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
+                self._counts[f"prompt(s) are joined with {key!r}"] += 1
+        return question
+
+    def _reply(self, row: _Item, name: str) -> list[Any]:
+        if name == "chosen":
+            self._counts["record(s) of preferences are trained on 'chosen' alone"] += 1
+        reply = row.pop(name)
+        if reply and isinstance(reply, list | dict):
+            return reply if isinstance(reply, list) else [reply]
+        return [self._as_reply(reply)]
+
+    def _lettered(self, options: Any) -> dict[str, str]:
+        if isinstance(options, list):
+            options = dict(zip(string.ascii_uppercase[: len(options)], options, strict=True))
+        elif options.keys() == {"label", "text"}:  # as in ARC
+            options = dict(zip(options["label"], options["text"], strict=True))
+        return {str(key).upper(): self._as_text(text, "an option") for key, text in options.items() if text is not None}
+
+    def _letter(self, answer: Any, options: dict[str, str]) -> str | None:
+        """The option that an answer names by its letter or, as in MMLU, by its place. None if it is just text."""
+        said = str(answer).strip()
+        is_place = said not in options and said.isdecimal() and (type(answer) is int or said not in options.values())
+        letter = [*options][int(said)] if is_place and int(said) < len(options) else said
+        if letter not in options:
+            if is_place and options and said not in options.values():
+                raise ValueError(f"the answer {said} is no option, and no place among them counted from 0")
+            return None
+        if said in options.values() and options[letter] != said:
+            raise ValueError(
+                f"the answer {said} could be option {letter} or the option that reads {said}; write each option and "
+                "the answer so that they cannot be confused, or put the options in the question"
+            )
+        if is_place:
+            self._counts["answer(s) are taken as the place of an option, counted from 0"] += 1
+        return letter
+
+    def _messages(self, turns: list[Any], system: Any) -> list[_Item]:
+        if not all(isinstance(turn, dict) for turn in turns):
+            raise ValueError("the messages must be a list of objects with a role and a content")
+        messages: list[_Item] = []
+        for number, turn in enumerate(map(dict, turns), 1):
+            role, given, name = _role(turn), _take(turn, ["role", "from"]), f"message {number}"
+            expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
+            if role != expected and (role, number) != ("system", 1):
+                raise ValueError(f"{name} has the role {given!r} where the {expected}'s turn should come")
+            is_trained = self._is_for_training(turn, name)
+            key = next((key for key in ("content", "value", "parts", "text") if turn.get(key) is not None), "content")
+            if (content := turn.pop(key, None)) or role != "system":
+                messages.append({"role": role, "content": self._content(content, role, is_trained, name)})
+            self._note_unused(turn, " of a turn")
+        if system is not None:
+            text = self._content(system.get("parts") if isinstance(system, dict) else system, "system", True, "system")
+            if not messages or messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": text})
+            elif messages[0]["content"] != text:
+                self._note_unused({"system": text}, " beside a system turn")
+        return messages
+
+    def _content(self, content: Any, role: str, is_trained: bool, name: str) -> Any:
+        """An assistant's parts, or anyone else's text."""
+        kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
+        what = f"the content of {name}"
+        parts: list[_Item] = []
+        for part in content if isinstance(content, list) else [self._as_text(content, what)]:
+            part = dict(part) if isinstance(part, dict) else {"text": part}
+            kind, text = str(part.pop("type", None) or "text").lower(), part.pop("text", None)
+            if kind not in kinds or not isinstance(text, str):
+                raise ValueError(f"each part of {what} needs a text and a type among: {', '.join(kinds)}")
+            mark = {} if self._is_for_training(part, name) and is_trained else {"train": False}
+            self._note_unused(part, " of a part")
+            parts.append({"type": kind, "text": text} | mark)
+        return parts if role == "assistant" else self._as_text("".join(part["text"] for part in parts), what)
+
+
+def _is_blank(value: Any) -> bool:
+    return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [], {})
+
+
+def _take(item: _Item, names: Iterable[str]) -> Any:
+    """Remove and return the first of these fields that holds something."""
+    return next((item.pop(name) for name in names if not _is_blank(item.get(name))), None)
+
+
+def _role(turn: Any) -> str:
+    name = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
+    return _ROLES.get(str(name).strip().lower(), "")
+
+
+def _history(pairs: Any) -> list[_Item]:
+    if isinstance(pairs, list) and all(map(_role, pairs)):  # turns already
+        return pairs
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("history must be a list of [prompt, reply] pairs; --fields ignore=history passes over it")
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+if __name__ == "__main__":
+    raise SystemExit("error: the command is ./run.sh convert, or python tools/write_plain.py")
