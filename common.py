@@ -24,6 +24,7 @@ The recipe passes `devices` down to these helpers, which you can read as the pla
     _recomputed(f), _rematerialized(f) f, but storing less for the backward pass
     _map_matrices(f, tree)             f of each matrix
     _sum_in_chunks                     (losses * batch.weights).sum()
+    _for_each_microbatch(add, ...)     for rows in microbatches: totals = add(totals, rows)
     _sum_over_devices                  each device takes its own rows, and their results are added up
 """
 
@@ -588,27 +589,37 @@ class State(NamedTuple):
 
 
 def loss_and_gradients(
-    config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch
+    config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch, lengths: Sequence[int] = ()
 ) -> tuple[Array, Params]:
-    """The mean loss over a batch's targets, and its gradients. Each device accumulates them over microbatches."""
-    loss = functools.partial(_loss, config, replace(devices, training=True))
-    targets = jnp.maximum((batch.targets >= 0).sum(), 1)
-    batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / targets)
+    """The mean loss over a batch's targets, and its gradients. Each device accumulates them over microbatches.
 
-    def accumulate(params: Params, rows: Batch) -> tuple[Array, Params]:
-        def add(totals: tuple[Array, Params], rows: Batch) -> tuple[tuple[Array, Params], None]:
-            found = jax.value_and_grad(loss)(_tables_in_float32(config, params), rows)
-            return jax.tree.map(jnp.add, totals, found), None
+    Given `lengths`, rows with no weight are skipped and the others are cut to one of them. That changes only the speed.
+    """
+    loss_fn = functools.partial(_loss, config, replace(devices, training=True))
+    target_count = jnp.maximum((batch.targets >= 0).sum(), 1)
+    batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / target_count)
+    batch, cuts = _skip_padding(devices, batch, microbatch, lengths)
+
+    def accumulate(params: Params, own_rows: Batch, cuts: _Cuts) -> tuple[Array, Params]:
+        def add(totals: tuple[Array, Params], rows: Batch) -> tuple[Array, Params]:
+            loss_and_grads = jax.value_and_grad(loss_fn)(_tables_in_float32(config, params), rows)
+            return jax.tree.map(jnp.add, totals, loss_and_grads)
 
         zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), params)
-        microbatches = jax.tree.map(lambda array: array.reshape(-1, microbatch, array.shape[1]), rows)
-        return lax.scan(add, zeros, microbatches)[0]
+        return _for_each_microbatch(add, zeros, own_rows, microbatch, cuts)
 
-    return _sum_over_devices(devices, accumulate, params, batch)
+    # Each device runs `accumulate` on its own rows, with a copy of the weights that is cast to `devices.dtype`.
+    return _sum_over_devices(devices, accumulate, params, batch, cuts)
 
 
 def compile_train_step(
-    config: Config, devices: Devices, rates: Rates, layout: Layout, *, metrics: bool = False
+    config: Config,
+    devices: Devices,
+    rates: Rates,
+    layout: Layout,
+    *,
+    metrics: bool = False,
+    lengths: Sequence[int] = (),
 ) -> jax.stages.Compiled:
     """The program `state, loss = step(state, batch, schedule)`, which consumes the state that it is given.
 
@@ -616,7 +627,7 @@ def compile_train_step(
     """
 
     def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array | dict[str, Array]]:
-        loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch)
+        loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch, lengths)
         with jax.named_scope("optimizer"):
             optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
             updates, optimizer_state = optimizer.update(gradients, state.moments, state.params)
@@ -625,6 +636,8 @@ def compile_train_step(
         params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
         norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
         measured = {"loss": loss, "grad_norm": norm, "lr_multiplier": multiplier}
+        if lengths:
+            measured["tokens"] = _tokens_computed(devices, batch, layout.microbatch, lengths)
         return State(params, optimizer_state), measured if metrics else loss
 
     return _compile_step(train_step, config, devices, layout)
@@ -1139,7 +1152,7 @@ def make_layout(
 
 
 def _sum_over_devices(
-    devices: Devices, local: Callable[[Params, Batch], tuple[Array, Params]], params: Params, batch: Batch
+    devices: Devices, local: Callable, params: Params, batch: Batch, cuts: _Cuts
 ) -> tuple[Array, Params]:
     """Run `local` on each device's rows, with a working copy of `params`, and sum its loss and gradients.
 
@@ -1153,12 +1166,72 @@ def _sum_over_devices(
         return lax.psum_scatter(gradient, _AXIS, scatter_dimension=gradient.ndim - 2, tiled=True)
 
     # With check_vma on, JAX would sum each microbatch's gradients over the devices by itself.
-    @jax.shard_map(mesh=devices.mesh, in_specs=(P(), P(_AXIS)), out_specs=(P(), specs), check_vma=False)
-    def on_each_device(weights: Params, rows: Batch) -> tuple[Array, Params]:
-        loss, gradients = local(weights, rows)
+    @jax.shard_map(mesh=devices.mesh, in_specs=(P(), P(_AXIS), P()), out_specs=(P(), specs), check_vma=False)
+    def on_each_device(*arguments: Any) -> tuple[Array, Params]:
+        loss, gradients = local(*arguments)
         return lax.psum(loss, _AXIS), jax.tree.map(total, gradients, specs)
 
-    return on_each_device(_working_copy(devices, params), batch)
+    return on_each_device(_working_copy(devices, params), batch, cuts)
+
+
+# For each shape of microbatch, as (rows, length): a device's first row in that shape, and how many microbatches follow.
+_Cuts = dict[tuple[int, int], tuple[Array, Array]]
+
+
+def _skip_padding(devices: Devices, batch: Batch, microbatch: int, lengths: Sequence[int]) -> tuple[Batch, _Cuts]:
+    """Deal the rows out to the devices, longest first, and plan microbatches that reach each row's last weight.
+
+    Attention looks only backwards, so what follows that position changes nothing. All devices get the same plan.
+    """
+    if not lengths:
+        return batch, {}
+    rows, full = batch.inputs.shape
+    whole = jax.reshard(batch, devices.sharding())
+    needs = jnp.where((whole.weights != 0) & (whole.targets >= 0), jnp.arange(1, full + 1), 0).max(axis=1)
+    order = jnp.argsort(-needs).reshape(-1, devices.count).T.ravel()
+    cuts, first = {}, jnp.int32(0)
+    for length, shorter in itertools.pairwise(sorted({full, *lengths, 0}, reverse=True)):
+        size = min(microbatch * full // length, rows // devices.count)  # as many tokens as a full microbatch
+        left = jnp.maximum((needs > shorter).sum() - first * devices.count, 0)
+        count = -(-left // (size * devices.count))
+        cuts[size, length] = first, count
+        first += size * count
+    return jax.reshard(jax.tree.map(lambda array: array[order], whole), devices.sharding(_AXIS)), cuts
+
+
+def _tokens_computed(devices: Devices, batch: Batch, microbatch: int, lengths: Sequence[int]) -> Any:
+    _, cuts = _skip_padding(devices, batch, microbatch, lengths)
+    return devices.count * sum(size * length * count for (size, length), (_, count) in cuts.items())
+
+
+def _for_each_microbatch(add: Callable, totals: Any, rows: Batch, microbatch: int, cuts: _Cuts) -> Any:
+    if not cuts:
+        microbatches = jax.tree.map(lambda array: array.reshape(-1, microbatch, array.shape[1]), rows)
+        return lax.scan(lambda totals, rows: (add(totals, rows), None), totals, microbatches)[0]
+
+    def add_one(size: int, length: int, first: Array, index: Array, totals: Any) -> Any:
+        chosen = first + index * size + jnp.arange(size)  # any past the last row come out with no weight
+        return add(totals, Batch(*(array[:, :length].take(chosen, 0, fill_value=0) for array in rows)))
+
+    for shape, (first, count) in cuts.items():
+        totals = lax.fori_loop(0, count, functools.partial(add_one, *shape, first), totals)
+    return totals
+
+
+def choose_lengths(devices: Devices, layout: Layout, typical: Sequence[int], rows: float) -> list[int]:
+    """The `lengths` for a run that trains on about `rows` rows, whose own lengths are like those in `typical`.
+
+    Each is compiled on its own, so one is added only if it saves more tokens than could be trained on meanwhile.
+    """
+    worth = 2**16 if devices.on_cpu else 2**22 * devices.count
+    buckets = Counter(min(bucket(length), layout.length) for length in typical)
+
+    def cost(lengths: Sequence[int]) -> float:
+        padded = sum(count * min(fit for fit in lengths if fit >= needed) for needed, count in buckets.items())
+        return padded * rows / len(typical) + worth * len(lengths)
+
+    choices = ([layout.length, *more] for count in range(4) for more in itertools.combinations(sorted(buckets), count))
+    return min(choices, key=cost)
 
 
 def _map_matrices(function: Callable[[Array], Array], tree: Any) -> Any:
@@ -1483,14 +1556,19 @@ def _row_losses(config: Config, devices: Devices, params: Params, batch: Batch, 
     return tuple(array.reshape(*batch.targets.shape, *array.shape[2:]) for array in results)
 
 
-def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout) -> float:
-    """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count."""
+def bits_per_byte(model: Model, rows: Sequence[Row], layout: Layout, lengths: Sequence[int] = ()) -> float:
+    """Loss per byte of text, which compares across tokenizers. Special and untrained tokens do not count.
+
+    Each batch is padded to the shortest of `lengths` that holds it, or else to the layout's.
+    """
     # The last entry is the size of target -1.
     sizes = np.array([*map(len, model.tokenizer.pieces), *[0] * (len(Special._fields) + 1)])
     count = layout.microbatch * model.devices.count
+    rows = sorted(rows, key=_row_length, reverse=True)
     nats = total_bytes = 0.0
     for first in progress(range(0, len(rows), count), desc="validating", leave=False):
-        batch = make_batch(model.devices, rows[first : first + count], (count, layout.length))
+        length = min((fit for fit in lengths if fit >= _row_length(rows[first])), default=layout.length)
+        batch = make_batch(model.devices, rows[first : first + count], (count, length))
         losses, targets = map(to_host, _row_losses(model.config, model.devices, model.params, batch))
         nats += losses[sizes[targets] > 0].sum(dtype=np.float64)
         total_bytes += sizes[targets].sum()
@@ -1938,6 +2016,11 @@ def calculate(expression: str) -> str | None:
 
 Row = list[Example]  # laid end to end, in one row of a batch
 TOKENS_FORMAT = 1
+
+
+def _row_length(row: Row) -> int:
+    """The positions that it takes in a batch. Its last token is only a target."""
+    return sum(len(example.tokens) for example in row) - 1
 
 
 def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
@@ -2504,12 +2587,12 @@ def _recipe_flags(args: argparse.Namespace) -> dict[str, Any]:
 class _Meter:
     """A run's metrics: a line of metrics.jsonl for each step, the speed, and the progress bar."""
 
-    def __init__(self, resumed: dict[str, Any], tokens: int, flops: int, peak_flops: float | None) -> None:
-        """`tokens` and `flops` are those of one step."""
+    def __init__(self, resumed: dict[str, Any], batch_tokens: int, token_flops: int, peak_flops: float | None) -> None:
         self._stage, self._steps = resumed["stage"], resumed["steps"]
-        self._tokens, self._flops, self._peak_flops = tokens, flops, peak_flops
+        self._batch_tokens, self._token_flops, self._peak_flops = batch_tokens, token_flops, peak_flops
         self.step, self.seconds = resumed["step"], resumed["seconds"]
         self.line = resumed["line"]  # the newest step's metrics, written once nothing more can be added
+        self.tokens = self.line.get("tokens", self.step * batch_tokens)  # computed so far
         self._pending: tuple[dict[str, Array], dict[str, float]] | None = None  # a step that has not been read yet
         self._file: IO[str] | None = None  # only the first host has one
         self.mirror: Callable[[dict[str, Any]], None] | None = None  # sends a line to the trackers
@@ -2562,13 +2645,15 @@ class _Meter:
         now = time.monotonic()
         seconds, self._clock = now - self._clock, now
         self.seconds += seconds
-        speed = self._tokens / seconds
-        spent = {"tokens": self.step * self._tokens, "flops": float(self.step * self._flops)}
+        tokens = int(measured.pop("tokens", self._batch_tokens))  # a step that skips padding counts its own
+        self.tokens += tokens
+        speed = tokens / seconds
+        spent = {"tokens": self.tokens, "flops": float(self.tokens * self._token_flops)}
         self.line = {"step": self.step} | measured | spent | {"tokens_per_s": round(speed, 1)} | metrics | self.line
         status = [f"loss {loss:.4f}", *(f"{name} {value:.3f}" for name, value in metrics.items())]
         status.append(f"{speed:,.0f} tokens/s")
         if self._peak_flops:
-            self.line["mfu"] = self._flops / seconds / self._peak_flops
+            self.line["mfu"] = speed * self._token_flops / self._peak_flops
             status.append(f"MFU {self.line['mfu']:.1%}")
         self._show(", ".join(status), now)
 
@@ -2730,12 +2815,12 @@ class Run:
     ) -> State:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
-        self._steps, self._tokens = steps, math.prod(layout.shape)
+        self._steps = steps
         fresh: dict[str, Any] = {"stage": self._stage, "step": 0, "steps": steps, "line": {}, "seconds": 0.0}
         resumed = {"id": os.urandom(8).hex()} | (self._resumed.run if self._resumed else fresh)
         self._id = resumed["id"]  # by which a tracker knows the run again
         check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
-        self._meter = _Meter(resumed, self._tokens, self._tokens * flops_per_token(config), devices.peak_flops)
+        self._meter = _Meter(resumed, math.prod(layout.shape), flops_per_token(config), devices.peak_flops)
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
         self._makes_base = bool(self._architecture) or _is_earliest_pretrain_py(self._stage, self._resumed)
         if self.step:
@@ -2828,7 +2913,7 @@ class Run:
     def __exit__(self, error: object, *_: object) -> None:
         with self._cleanup:
             if error is None and is_first_host():
-                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._steps * self._tokens}
+                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._meter.tokens}
                 summary |= {"seconds": self._meter.seconds, "devices": str(self._devices)}
                 summary |= {"config": asdict(self._config), "params": count_params(self._config)}
                 summary |= {"flags": _flags(self._args), "seed": self._args.seed, "source": code_fingerprint()}

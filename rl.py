@@ -67,15 +67,17 @@ def _health(rollouts: list[_Rollout], special: common.Special) -> dict[str, floa
     }
 
 
-def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str) -> tuple[list[Conversation], int]:
-    """The problems whose prompts fit the model's context, and the length of the longest."""
+def _fitting(
+    problems: list[Conversation], parent: common.Checkpoint, name: str
+) -> tuple[list[Conversation], list[int]]:
+    """The problems whose prompts fit the model's context, and the lengths of those prompts."""
     lengths = [len(parent.tokenizer.prompt(problem.messages[:-1])) for problem in problems]
     context = parent.config.context
     kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= context]
     log(f"{name}: {len(kept):,} problems; {len(problems) - len(kept):,} left out as longer than the context")
     if not kept:
         raise UserError(f"no {name} question fits the model's context of {context} tokens")
-    return kept, max(length for length in lengths if length <= context)
+    return kept, [length for length in lengths if length <= context]
 
 
 @common.stage
@@ -102,13 +104,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     layout_for(config.context)  # refuse a batch that does not divide before the data are read
     with common.Run(args, "rl", parent, data, code=reward_file) as run:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
-        train, longest = _fitting(train, parent, "training")
+        train, prompt_lengths = _fitting(train, parent, "training")
         val, _ = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
         kept, reach = _load_kept(args, parent) if args.keep else ([[], []], 0)
-        length = max(longest, reach) + args.max_new_tokens - 1
+        length = max(*prompt_lengths, reach) + args.max_new_tokens - 1
         layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
         keep, keep_val = (_cut(part, layout.length) for part in kept)
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step))
+        # A guess, on which only speed depends: replies use half their limit, and a quarter of them have an advantage.
+        typical = [length + args.max_new_tokens // 2 for length in prompt_lengths]
+        lengths = common.choose_lengths(devices, layout, typical, steps * replies / 4)
         if not function:
             _describe_answers(train)
 
@@ -120,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return found | ({"keep_bpb": common.bits_per_byte(model, keep_val, layout)} if keep_val else {})
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         if run.step == 0:
             run.note(**{f"initial_{name}": value for name, value in evaluate(state).items()})
         silent = 0  # steps in a row in which no reply was better than another

@@ -38,25 +38,29 @@ def main(argv: Sequence[str] | None = None) -> None:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 1, args.fields)
         examples = common.render_all(train, tokenizer, config.context, "training")
         val_examples = common.render_all(val, tokenizer, config.context, "validation")
-        # One length for the whole run, since every other length would cost a compilation.
         length = min(config.context, common.bucket(max(len(example.tokens) for example in examples + val_examples) - 1))
         layout = layout_for(length)
         val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
         val_rows = [[example] for example in common.shuffled(val_examples, seed=0)[:val_count]]
         steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows))
-        log(f"data: {steps * layout.rows / len(examples):.2f} epochs")
+        lengths = common.choose_lengths(
+            devices, layout, [len(example.tokens) - 1 for example in examples], steps * rows
+        )
+        log(f"data: {steps * rows / len(examples):.2f} epochs; rows are padded to one of {lengths}")
 
         state = run.start(config, tokenizer, base, devices, layout, steps)
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
+        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         for step in run.steps():
             if run.due(args.eval_every):
-                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout, lengths))
             drawn = [[examples[index]] for index in common.draw(len(examples), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
             state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / steps)))
             run.record(state, metrics)
         model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+        run.note(
+            val_bpb=common.bits_per_byte(model, val_rows, layout, lengths), samples=common.sample_replies(model, val)
+        )
 
 
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:

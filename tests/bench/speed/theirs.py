@@ -48,8 +48,8 @@ def train(job):
             for _ in range(job["steps"]):
                 at = random.randrange(len(text) - job["batch"])
                 inputs, targets = (text[at + shift :][: job["batch"]].view(-1, microbatch, context) for shift in (0, 1))
-                for microbatch in zip(inputs, targets, strict=True):
-                    loss = compiled(*microbatch) / len(inputs)
+                for pair in zip(inputs, targets, strict=True):
+                    loss = compiled(*pair) / len(inputs)
                     loss.backward()
                 optimizer.step()
                 model.zero_grad()
