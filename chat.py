@@ -59,7 +59,8 @@ def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: s
         return model.tokenizer.prompt([*preamble, {"role": "user", "content": question}]) + answer
 
     prompt = _check_length(model, sampling, render(turns[-1], system))
-    later: list[int] = []  # the turns from `first` on, with no BOS
+    # Try one older turn at a time. Only the oldest that is kept has BOS and the system message.
+    later: list[int] = []  # the turns from `first` on, which are known to fit
     for first in range(len(turns) - 1, 0, -1):
         later = render(turns[first])[1:] + later
         longer = render(turns[first - 1], system) + later
@@ -110,7 +111,7 @@ def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], questi
     utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
     printed = 0
     try:
-        # A prompt's key joins the seed. With its length as the key, each turn gets random numbers of its own.
+        # `stream` takes {id: prompt} and mixes the id into the seed. With the length as the id, each turn differs.
         for (reply,) in common.stream(model, {len(prompt): prompt}, sampling):
             for at in range(printed, len(reply.tokens)):
                 _print(utf8.decode(_shown(tokenizer, reply, at)))

@@ -17,15 +17,19 @@ The plumbing, for those with a fault to find
 Axes: B rows (the sequences of a batch), T positions, S cached positions, D width, H query heads, K key/value heads,
 C channels of a head, V vocabulary. Matrices are (out, in), as in torch.
 
-The recipe passes `devices` down to these helpers, which you can read as the plain code beside them:
-    _matmul, _to_heads, _from_heads    x @ weight.T, with the heads split off or joined
-    _look_up(table, ids, dtype)        table[ids]
-    attend                             `_plain_attention`, with no cache
-    _recomputed(f), _rematerialized(f) f, but storing less for the backward pass
-    _map_matrices(f, tree)             f of each matrix
-    _sum_in_chunks                     (losses * batch.weights).sum()
-    _for_each_microbatch(add, ...)     for rows in microbatches: totals = add(totals, rows)
-    _sum_over_devices                  each device takes its own rows, and their results are added up
+The recipe calls these helpers from further down. Read each as the plain code beside it:
+    _matmul, _to_heads, _from_heads   x @ weight.T, with the heads split off or joined
+    _look_up(table, ids, dtype)       table[ids]
+    _locate, _new_cache               each token's position and the token before it; a Cache of the layers' k and v
+    attend                            `_plain_attention`, with no cache
+    _recomputed(f)                    f, run again in the backward pass to save memory
+    _rematerialized(layer)            the same for a whole layer, under --remat
+    _tables_in_float32(params)        params, so cast that the embeddings' gradients are summed in float32
+    _sum_in_chunks                    (losses * batch.weights).sum()
+    _for_each_microbatch(add, ...)    for rows in microbatches: totals = add(totals, rows)
+    _sum_over_devices                 each device takes its own rows, and their results are added up
+    _map_matrices(f, tree)            f of each matrix
+    _keep_best                        zero all but the likeliest tokens, whose `amounts` add up to `enough`
 """
 
 from __future__ import annotations
@@ -107,7 +111,7 @@ class Config:
     qk_gain: float = 1.2  # queries and keys are normalised to this size
     mlp_ratio: float = 4.0
     soft_cap: float = 15.0  # on the logits; 0 for none
-    smear_channels: int = 24  # how many channels the smear's gate reads
+    smear_channels: int = 24  # how many channels the gate of `smear`, below, reads
     value_gate_channels: int = 12
     value_gate_scale: float = 3.0
     value_embeddings: bool = True  # add an embedding of the token to attention's values; see `_attention`
@@ -172,7 +176,7 @@ def param_specs(config: Config) -> Params:
         specs["smear_gate"] = Spec((1, config.smear_channels), "smear", "uniform", (0, 0.02))
         specs["smear_lambda"] = Spec((1,), "smear", "zeros")
     if config.backout:
-        specs["backout_lambda"] = Spec((1,), "smear", "linspace", (0.2, 0.2))
+        specs["backout_lambda"] = Spec((1,), "smear", "linspace", (0.2, 0.2))  # 0.2; nanochat trains it with the smear
     return specs
 
 
@@ -432,7 +436,7 @@ def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array)
 def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
     """One microbatch's share of the step's loss. The logits are made in chunks, as all of them would fill memory.
 
-    `batch.weights` are already divided by the step's count of targets, so scale a term that you add by their sum.
+    If you add an auxiliary loss, multiply it by `batch.weights.sum()`, which is this microbatch's share of the step.
     """
     hidden, _ = forward(config, devices, params, batch.inputs)
     return _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
@@ -506,19 +510,21 @@ def muon(learning_rate: optax.ScalarOrSchedule, dtype: str = "float32") -> optax
             """The norm that a truly orthogonal matrix would have."""
             return x * (math.sqrt(min(x.shape[-2:])) / jnp.maximum(_l2_norm(x), 1e-6))
 
-        def change(x: Array, variance: Array, weight: Array | float = 0.0) -> Array:
+        def weight_update(x: Array, variance: Array, weight: Array | float = 0.0) -> Array:
             u = x * lax.rsqrt(jnp.maximum(variance, 1e-10))  # NorMuon evens out the neurons, and keeps the norm
             u = u * (_l2_norm(x) / jnp.maximum(_l2_norm(u), 1e-10))
-            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)  # cautious: only where u shrinks it too
+            # Cautious: decay only the weights that the update already moves towards zero.
+            decay = jnp.where(u * weight >= 0, weight_decay * weight, 0)
             tall_scale = math.sqrt(max(1, x.shape[-2] / x.shape[-1]))  # more outputs than inputs take a larger step
             return -learning_rate * tall_scale * (u + decay)
 
+        # Momentum with Nesterov's look-ahead; orthogonalize it; track each neuron's variance; and take the step.
         average = jax.tree.map(blend, state.momentum, updates)
         nesterov = jax.tree.map(lambda old, gradient: blend(old, gradient).astype(dtype), average, updates)
         direction = jax.tree.map(to_full_norm, _map_matrices(_orthogonalize, nesterov))
         variance = jax.tree.map(lambda old, x: 0.9 * old + 0.1 * mean_square(x), state.variance, direction)
         trees = (direction, variance) if params is None else (direction, variance, params)
-        return jax.tree.map(change, *trees), _MuonState(average, variance)
+        return jax.tree.map(weight_update, *trees), _MuonState(average, variance)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -532,7 +538,7 @@ class Rates(NamedTuple):
     embedding_lr: float = 0.3  # the tables
     unembedding_lr: float = 0.008  # lm_head
     matrix_lr: float = 0.02  # the layers
-    scalar_lr: float = 0.5  # the lambdas
+    scalar_lr: float = 0.5  # resid_lambdas and x0_lambdas
 
     def suited_to(self, config: Config) -> Rates:
         """At the same rate, AdamW would move a matrix several times as far as Muon does."""
@@ -573,7 +579,7 @@ def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str
         "value": adamw(rates.embedding_lr * c / 2, 0.8, 0.995, 0.01),
         "resid": adamw(rates.scalar_lr / 100, 0.8, 0.95, 0.05),
         "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
-        "smear": adamw(0.2, 0.8, 0.95, 0.0),
+        "smear": adamw(0.2, 0.8, 0.95, 0.0),  # a fixed rate, as in nanochat
     }
     return optax.partition(groups, _map_specs(lambda spec: spec.group, config))
 
@@ -631,7 +637,7 @@ def compile_train_step(
         with jax.named_scope("optimizer"):
             optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
             updates, optimizer_state = optimizer.update(gradients, state.moments, state.params)
-        # A batch with nothing to teach moves no weight. Muon would blow its old momentum up to a full step.
+        # Skip the update if no target has weight, as Muon would normalise its leftover momentum into a full step.
         multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
         params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
         norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
@@ -661,8 +667,8 @@ class Reply(NamedTuple):
     sampled: list[bool]  # False where the calculator's result was forced in
 
 
-def _sample(scores: Array, settings: Array, noise: Array) -> Array:
-    """A token for each row of logits (B, V), given its temperature, top-k and top-p (B, 3) and uniform noise (B,).
+def _sample(scores: Array, settings: Array, uniform: Array) -> Array:
+    """A token for each row of logits (B, V), given its temperature, top-k and top-p (B, 3) and a uniform number (B,).
 
     The settings are arrays, so that changing them compiles nothing.
     """
@@ -670,13 +676,13 @@ def _sample(scores: Array, settings: Array, noise: Array) -> Array:
 
     def draw_token() -> Array:
         gaps = scores.max(axis=-1, keepdims=True) - scores
-        odds = jnp.exp(-gaps / jnp.maximum(temperature, 1e-6))  # the softmax, not yet divided by its sum
+        probs = jnp.exp(-gaps / jnp.maximum(temperature, 1e-6))  # unnormalised: the softmax, times its sum
         # Keep the best tokens until they number top_k, and then until they hold top_p of the probability.
-        odds = _keep_best(odds, gaps, top_k > 0, amounts=jnp.ones(()), enough=top_k)
-        odds = _keep_best(odds, gaps, top_p < 1, amounts=odds, enough=top_p * odds.sum(axis=-1, keepdims=True))
-        # Draw the first token that is left at which the running total passes the noise.
-        cumulative = jnp.where(odds > 0, jnp.cumsum(odds, axis=-1), -1)
-        has_passed = cumulative >= noise[:, None] * cumulative.max(axis=-1, keepdims=True)
+        probs = _keep_best(probs, gaps, top_k > 0, amounts=jnp.ones(()), enough=top_k)
+        probs = _keep_best(probs, gaps, top_p < 1, amounts=probs, enough=top_p * probs.sum(axis=-1, keepdims=True))
+        # Draw the first token that is left at which the running total passes the uniform number.
+        cumulative = jnp.where(probs > 0, jnp.cumsum(probs, axis=-1), -1)
+        has_passed = cumulative >= uniform[:, None] * cumulative.max(axis=-1, keepdims=True)
         return jnp.argmax(jnp.where(temperature > 0, has_passed, gaps == 0), axis=-1)
 
     return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
@@ -685,11 +691,11 @@ def _sample(scores: Array, settings: Array, noise: Array) -> Array:
 class _Burst(NamedTuple):
     """The next N steps of decoding, which a device takes without waiting for the host. For one row, B is left out."""
 
-    token: Any  # (B,), each row's latest
+    token: Any  # (B,), each row's latest token
     position: Any  # (B,), of that token
-    allowed: Any  # (B,), how many more tokens the row may take
+    tokens_left: Any  # (B,), before the row reaches max_tokens
     forced: Any  # (B, N), the calculator's tokens, and -1 where the model chooses
-    noise: Any  # (B, N), for `_sample`
+    noise: Any  # (B, N), uniform numbers for `_sample`
     settings: Any  # (B, 3), for `_sample`
 
 
@@ -714,9 +720,9 @@ def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache
         drawn = sample(scores, burst.settings, burst.noise[:, index])
         token = jnp.where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(jnp.where(running, token, -1))
-        return index + 1, running & (index + 1 < burst.allowed) & ~jnp.isin(token, pauses), token, cache, written
+        return index + 1, running & (index + 1 < burst.tokens_left) & ~jnp.isin(token, pauses), token, cache, written
 
-    start = 0, burst.allowed > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
+    start = 0, burst.tokens_left > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
     *_, cache, written = lax.while_loop(has_work, step, start)
     return cache, written
 
@@ -732,7 +738,10 @@ def _tool_output(tokenizer: Tokenizer, reply: list[int]) -> list[int]:
 
 
 class Continuation:
-    """A prompt and its growing reply. The seed and the `keys` fix its random numbers, whatever is decoded beside it."""
+    """A prompt and its growing reply.
+
+    `keys` are numbers that name it, and are mixed into the seed. So its reply does not depend on what is beside it.
+    """
 
     def __init__(self, prompt: list[int], sampling: Sampling, *keys: int) -> None:
         self.prompt, self.sampling, self.reply = prompt, sampling, Reply([], [])
@@ -748,7 +757,7 @@ class Continuation:
         return _Burst(
             token=(self.reply.tokens or self.prompt)[-1],
             position=len(self.prompt) + count - 1,
-            allowed=limit - count,
+            tokens_left=limit - count,
             forced=(self._forced + [-1] * steps)[:steps],
             noise=(self._noise[count : count + steps].tolist() + [0] * steps)[:steps],
             settings=(temperature, top_k, top_p),
@@ -1493,7 +1502,7 @@ def _sum_in_chunks(
     return total(lm_head, hidden, batch)
 
 
-def _keep_best(odds: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
+def _keep_best(probs: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
     """Zero all but the fewest best tokens whose `amounts` add up to `enough`, in the rows where that is `wanted`.
 
     `gaps` is how far each logit lies below the best. Bisecting on them is far faster than a sort, and it is exact
@@ -1510,9 +1519,9 @@ def _keep_best(odds: Array, gaps: Array, wanted: Array, amounts: Array, enough: 
     def filtered() -> Array:
         widest = bits.max(axis=-1, keepdims=True)
         _, cut = lax.fori_loop(0, 31, halve, (jnp.zeros_like(widest), widest))
-        return jnp.where((bits <= cut) | ~wanted, odds, 0)
+        return jnp.where((bits <= cut) | ~wanted, probs, 0)
 
-    return lax.cond(wanted.any(), filtered, lambda: odds)
+    return lax.cond(wanted.any(), filtered, lambda: probs)
 
 
 def _sample_on_cpu(scores: Array, settings: Array, noise: Array) -> Array:
@@ -1684,7 +1693,7 @@ class Decoder:
         busy, running = self._busy().ravel(), self.running
         self._set_capacity(max(self._cache.tokens.shape[1], self._capacity(running, self._slots.shape[1])))
         # A free slot takes no token. It has a running row's settings, so that it gives the sampler no more to do.
-        idle = running[0]._plan(self._burst)._replace(token=0, position=0, allowed=0)
+        idle = running[0]._plan(self._burst)._replace(token=0, position=0, tokens_left=0)
         plans = [
             row._plan(self._burst) if is_busy else idle for row, is_busy in zip(self._slots.flat, busy, strict=True)
         ]

@@ -26,7 +26,7 @@ _PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow 
 class _Plan(NamedTuple):
     total_batch_size: int  # tokens in a step
     steps: int
-    lr_scale: float  # multiplies every learning rate
+    lr_scale: float  # multiplies the four learning rates
     weight_decay: float  # at the start
 
 
@@ -84,7 +84,10 @@ def _schedule(args: argparse.Namespace, plan: _Plan, step: int) -> common.Schedu
 def _batches(
     corpus: common.Corpus, packing: str, layout: common.Layout, seed: int, first: int, refill: int | None = None
 ) -> Iterator[list[Row]]:
-    """The rows of each step from `first` on. They depend on nothing but the step, so a resumed run gets the same."""
+    """The rows of each step from `first` on. A row is a list of pieces of documents, to be laid end to end.
+
+    They depend on nothing but the step, so a resumed run gets the same.
+    """
     if packing == "keep":  # cut the corpus into stretches of one context, and take them in a shuffled order
         stretches = math.ceil(corpus.size / layout.length)
         for step in itertools.count(first):
@@ -115,17 +118,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         _check_tokenizer(args, corpus.tokenizer, parent)
 
     if parent:
-        config, base_rates = _inherit_shape(args, parent.config), parent.base.rates
+        config, default_rates = _inherit_shape(args, parent.config), parent.base.rates
         args.total_batch_size = args.total_batch_size or common.round_up(parent.base.total_batch_size, config.context)
     else:
         config = _new_shape(args, corpus.tokenizer.vocab_size if corpus else args.vocab_size)
-        base_rates = common.Rates().suited_to(config)
+        default_rates = common.Rates().suited_to(config)
     plan = _plan(args, config)
-    base = common.Base(plan.total_batch_size, base_rates.with_flags(args), args.packing)  # later stages inherit this
-    rates = base.rates.scaled(plan.lr_scale)
-    stand_ins = common.load_tool("stand_ins", "--target").target_devices(args.target) if args.target else ()
-    devices = common.training_devices(args, config.head_dim, *stand_ins)
+    # The checkpoint keeps these settings, for the chat stages to inherit.
+    settings = common.Base(plan.total_batch_size, default_rates.with_flags(args), args.packing)
+    rates = settings.rates.scaled(plan.lr_scale)
+    absent_chips = common.load_tool("stand_ins", "--target").target_devices(args.target) if args.target else ()
+    devices = common.training_devices(args, config.head_dim, *absent_chips)
     rows = plan.total_batch_size // config.context
+    # The batch's shape, and the microbatch that fits in memory.
     layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size", config)
     if args.json:
         return _print_json(config, plan)
@@ -134,11 +139,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or common.default_eval_tokens(config.context)
     with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
-        refill = run.rule("refill", 128, formerly=1)  # see `best_fit`; a run that an earlier release began keeps its 1
+        # Cropping reads 128 documents at a time. A run from an earlier release keeps its 1, and so its order of data.
+        refill = run.rule("refill", 128, formerly=1)
         val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)
         log(_describe_plan(config, plan))
         log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size))
-        state = run.start(config, corpus.tokenizer, base, devices, layout, plan.steps)  # fresh, or where it stopped
+        state = run.start(config, corpus.tokenizer, settings, devices, layout, plan.steps)  # fresh, or resumed
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
         for step in run.steps():
@@ -286,7 +292,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "keep every token, or crop documents as nanochat does"
     parser.flag("--packing", str, "keep", about, choices=["keep", "crop"])
 
-    # A run that resumes compares the tokens and the Config themselves, and not the flags that gave them.
+    # recipe=False: a run that resumes does not compare these flags. It compares the tokens and the Config themselves.
     flag, switch = functools.partial(parser.flag, recipe=False), functools.partial(parser.switch, recipe=False)
     flag("--data", Path, None, "a tokens folder from tok.py")
     flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
@@ -298,7 +304,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     flag("--optimizer", str, None, about, choices=["muon", "adamw"])
 
     flag("--eval-tokens", count, None, "tokens to validate on (default: 5 x the context squared)")
-    flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 for the end only")
+    flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 or -1 for the end only")
     switch("--dry-run", "print the plan and the memory needed; needs no data")
     switch("--json", "with --dry-run: print only the plan, as JSON")
     flag("--target", str, None, "with --dry-run: compile for absent chips, such as v6e-8, v5e-1, h100-8 or rtx4090")
