@@ -1,10 +1,11 @@
-"""Time jaxchat on this machine's CPU, beside nanochat if a checkout of it is given.
+"""Time jaxchat on this machine's CPU, beside a checkout of nanochat or of another jaxchat if one is given.
 
-    python tests/bench/speed --data DATA [--nanochat CHECKOUT --python PYTHON_WITH_TORCH] [--only WORK...]
+    python tests/bench/speed --data DATA [--nanochat CHECKOUT --python PYTHON_WITH_TORCH] [--beside CHECKOUT]
 
 DATA holds corpus/*.parquet, eval_bundle/ and task_data/, as the reference data does. Each side of a comparison has a
 process of its own, warms up, picks its best setting, and then takes turns with the other. Run nothing else meanwhile.
 Peak memory is the process's, so it covers compiling and every setting tried.
+`sft` and `rl` run those scripts whole, once for each jaxchat, from an empty compilation cache.
 """
 
 import argparse
@@ -17,12 +18,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(folder) for folder in HERE.parents[1:3]]
 
+import numpy as np
 import support
 
 import common
@@ -31,7 +33,7 @@ SIZES = {
     "small": common.Config(4, 128, 2, 2, 256, 4096, "SSSL"),
     "medium": common.Config(6, 384, 6, 6, 512, 8192, "L"),
 }
-WORKS = ("train", "decode", "rollouts", "core", "bpe", "feed", "growth")
+WORKS = ("train", "decode", "rollouts", "core", "sft", "rl", "bpe", "feed", "growth")
 
 
 def compare(args, job, rounds, *, alone=False):
@@ -39,12 +41,15 @@ def compare(args, job, rounds, *, alone=False):
     sides = {"jaxchat": (sys.executable, "ours.py", HERE)}
     if args.nanochat and not alone:
         sides["nanochat"] = args.python, "theirs.py", args.nanochat
+    if args.beside and not alone:
+        sides["beside"] = sides["jaxchat"]
     if args.bfloat16 and "config" in job:
         sides["bfloat16"] = sides["jaxchat"]
     results, workers = {}, {}
     with contextlib.ExitStack() as stack:
         for name, (python, script, folder) in sides.items():
             own = {"out": str(args.work / name), "dtype": "bfloat16" if name == "bfloat16" else "float32"}
+            own["checkout"] = str(args.beside if name == "beside" else support.ROOT)
             command = [python, HERE / script, json.dumps(job | own)]
             errors = stack.enter_context(tempfile.TemporaryFile("w+"))
             process = subprocess.Popen(
@@ -71,7 +76,8 @@ def read_answer(process, errors):
 
 def report(title, unit, results, share_per_unit=None):
     medians = {name: statistics.median(side["rates"]) for name, side in results.items()}
-    print(title + (f": {medians['jaxchat'] / medians['nanochat']:.2f}x" if "nanochat" in medians else ""))
+    ratios = [f"{medians['jaxchat'] / medians[name]:.2f}x {name}" for name in ("nanochat", "beside") if name in medians]
+    print(f"{title}: {', '.join(ratios)}")
     for name, side in results.items():
         facts = [f"{medians[name]:,.1f} {unit} ({min(side['rates']):,.1f} to {max(side['rates']):,.1f})"]
         facts += [f"peak {side['peak'] / 2**20:,.0f} MiB", f"compiling {side['compile']:.1f} s", side["setting"]]
@@ -110,6 +116,38 @@ def time_model(args, size, matrix_rate):
         report(f"CORE arc_easy, 10 shots, {size}", "rows/s", compare(args, job | core, 3))
 
 
+def time_stage(args, title, stage, *flags):
+    """The whole script, with its start, compiling and validation, and its median step."""
+    found = {}
+    for name, root in {"jaxchat": support.ROOT, "beside": args.beside}.items():
+        if root:
+            out, began = args.work / f"{stage}-{name}", time.monotonic()
+            support.run(stage, *flags, "--out", out, root=root, env={"JAX_COMPILATION_CACHE_DIR": f"{out}-cache"})
+            lines = support.read_metrics(out)
+            tokens = np.diff([0, *(line["tokens"] for line in lines)])
+            steps = [count / line["tokens_per_s"] for count, line in zip(tokens, lines, strict=True) if count]
+            found[name] = time.monotonic() - began, statistics.median(steps), lines[-1]
+    ratios = np.divide(found["beside"][:2], found["jaxchat"][:2]) if args.beside else None
+    print(title + (": {:.2f}x in all, and {:.2f}x for a step".format(*ratios) if args.beside else ""))
+    for name, (whole, step, last) in found.items():
+        facts = f"{last['tokens']:,} tokens computed, last loss {last['loss']:.5f}"
+        print(f"  {name:8} {whole:.0f} s in all, {step:.2f} s for the median step, {facts}", flush=True)
+
+
+def time_sft(args):
+    config, model = replace(SIZES["small"], context=2048), args.work / "untrained"
+    common.save_model(model, config, make_tokens(args, config.vocab_size)[1], common.init_params(config))
+    data = ["--data", "arc-easy", "arc-challenge", "gsm8k", args.data / "chat" / "mtbench101.jsonl"]
+    flags = ["--from", model, *data, "--num-iterations", 24, "--eval-tokens", 32 * 2048]
+    time_stage(args, "SFT, small at context 2,048, 24 steps", "sft", *flags)
+
+
+def time_rl(args):
+    """With the flags of 5f3dc90's demo, for a quarter of its steps."""
+    flags = common.read_json(support.ROOT / "tests" / "earlier_demos.json")["5f3dc90"]["rl.py"].partition("--data")[2]
+    time_stage(args, "RL, 20 steps", "rl", "--from", args.rl_from, "--data", *flags.split(), "--num-iterations", 20)
+
+
 def time_bpe(args):
     files = sorted((args.data / "corpus").glob("*.parquet"))
     texts = [record["text"] for file in files for _, record in common.read_records(file)]
@@ -140,8 +178,9 @@ def time_growth(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("--data", "--nanochat", "--python"):
+    for name in ("--data", "--nanochat", "--python", "--beside"):
         parser.add_argument(name, type=lambda text: Path(text).absolute(), required=name == "--data")
+    parser.add_argument("--rl-from", type=Path, metavar="DIR", help="a demo's sft folder, without which rl is left out")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     tokens = [512, 1024, 2048, 4096]
@@ -168,6 +207,10 @@ def main():
         print(f"Matmuls on {os.cpu_count()} cores, in GFLOP/s: {rates}. The highest is the matrix rate.")
         for size in args.sizes if {"train", "decode", "rollouts", "core"} & {*args.only} else ():
             time_model(args, size, matrix_rate)
+        if "sft" in args.only:
+            time_sft(args)
+        if "rl" in args.only and args.rl_from:
+            time_rl(args)
         if "bpe" in args.only:
             time_bpe(args)
         if "feed" in args.only:

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
+sys.path.insert(0, json.loads(sys.argv[1])["checkout"])
 
 import jax
 import jax.numpy as jnp
