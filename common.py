@@ -44,6 +44,7 @@ import functools
 import gzip
 import hashlib
 import importlib.util
+import inspect
 import io
 import itertools
 import json
@@ -932,12 +933,9 @@ def choose_devices(
 
 
 def _is_attention_edited() -> bool:
-    """Whether `_plain_attention` computes something other than the usual attention, which is all that kernels know."""
-    q, k, v = 3 * np.random.default_rng(0).standard_normal((3, 1, 2, 16, 4), np.float32)
-    distance = np.arange(16)[:, None] - np.arange(16)
-    with jax.default_matmul_precision("highest"):
-        usual = jax.nn.softmax(q @ k.mT, where=(distance >= 0) & (distance <= 5)) @ v
-        return not np.allclose(_plain_attention(q, k, v, distance[None], 5), usual, atol=1e-3)
+    """Whether `_plain_attention` differs, comments aside, from the code that Splash and cuDNN stand in for."""
+    code = re.sub(r'(?s)""".*?"""|#.*?\n|\s', "", inspect.getsource(_plain_attention))
+    return _digest(code.encode()) != "13a110c289bec9e8"
 
 
 def _capability(gpu: Any) -> tuple[int, ...]:
@@ -2587,10 +2585,11 @@ def _flags(args: argparse.Namespace) -> dict[str, Any]:
     return json.loads(json.dumps({key: value for key, value in vars(args).items() if key[0] != "_"}, default=str))
 
 
-def _recipe_flags(args: argparse.Namespace) -> dict[str, Any]:
+def _recipe_flags(args: argparse.Namespace, config: Config | None) -> dict[str, Any]:
     """The flags that change what is learned: all but those declared with `recipe=False`."""
-    marks = _EARLIER_MARKS | getattr(args, "_in_recipe", {})
-    return {f"--{key.replace('_', '-')}": value for key, value in _flags(args).items() if marks.get(key, True)}
+    others: set[str] = getattr(args, "_not_recipe", set())
+    others = others | _unmarked_in_earlier_scripts(others, config)
+    return {f"--{key.replace('_', '-')}": value for key, value in _flags(args).items() if key not in others}
 
 
 class _Meter:
@@ -2777,7 +2776,7 @@ class Run:
         """A run that makes a base model brings its own `config`. `code` is a user's file, whose edits get a note."""
         self._args, self._stage, self._parent, self._folder = args, stage, parent, Path(args.out)
         self._recipe = {"the stage": stage, "the data": data, "the parent checkpoint": parent and parent.fingerprint}
-        self._recipe |= _recipe_flags(args)
+        self._recipe |= _recipe_flags(args, config)
         self._recipe["--val-data"] = getattr(args, "_val_fingerprint", None)  # from `open_inputs`
         self._architecture = _architecture(config) if config else {}
         is_tracked = getattr(args, "wandb", None) or getattr(args, "tensorboard", None)
@@ -3542,6 +3541,10 @@ def _read_plain(record: dict[str, Any], counts: Counter[str]) -> Conversation | 
         turns = [{"role": "user", "content": _as_text(record["question"], "the question")}]
     if answer is not None and turns and turns[-1]["role"] == "user":
         turns, answer = [*turns, _reply(answer)], None
+    if answer == "(none)":  # under --reward, which needs a reply only as a placeholder
+        answer = None
+    if answer and "letters" not in record:
+        counts["answer(s) beside a reply are what RL and evaluation grade against"] += 1
 
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
@@ -4112,17 +4115,17 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-        self.set_defaults(_in_recipe={})
+        self.set_defaults(_not_recipe=set())
 
-    def add_argument(self, *names: Any, recipe: bool | None = None, **options: Any) -> argparse.Action:
+    def add_argument(self, *names: Any, recipe: bool = True, **options: Any) -> argparse.Action:
         """A run resumes only if its flags are as they were, except for those declared with `recipe=False`.
 
         That is for a flag that leaves what is learned alone, and for one that `Run` knows by other means, as it knows
         a file by its contents.
         """
         action = super().add_argument(*names, **options)
-        if recipe is not None:
-            self.get_default("_in_recipe")[action.dest] = recipe
+        if not recipe:
+            self.get_default("_not_recipe").add(action.dest)
         return action
 
     def flag(self, name: str, kind: Callable[[str], Any], default: Any, help: str, **options: Any) -> None:
@@ -4291,17 +4294,18 @@ def open_inputs(
 
 # Only the scripts and folders of earlier releases need this section. A new flag or feature adds nothing to it.
 
-# Their scripts declare these flags without `recipe=False`.
-_EARLIER_MARKS = dict.fromkeys(
-    """out parent data val_data overwrite device_batch_size attention_tile dtype coordinator num_hosts host_id
-    save_every save_minutes eval_every eval_tokens sample_every dry_run target vocab_size import_nanochat tokenizer
-    download_only remat matmul plain_xla without portable era wandb tensorboard preview keep short_window rotary_base
-    qk_gain mlp_ratio soft_cap smear_channels value_gate_channels value_gate_scale optimizer""".split(),
-    False,
-)
-
 # A format 1 checkpoint has no checksum, and no other keys than these.
 _FORMAT_1_KEYS = set("format config base run model tokenizer files".split())
+
+
+def _unmarked_in_earlier_scripts(marked: set[str], config: Config | None) -> set[str]:
+    """The flags that their scripts would have declared with `recipe=False`."""
+    if marked & {"eval_tokens", "keep"}:  # each of today's marks one of these itself
+        return set()
+    names = """out parent data val_data overwrite device_batch_size attention_tile dtype coordinator num_hosts host_id
+    save_every save_minutes eval_every eval_tokens sample_every dry_run target vocab_size import_nanochat tokenizer
+    download_only remat matmul plain_xla without portable era wandb tensorboard preview keep""".split()
+    return {*names, *(field.name for field in fields(Config) if config and field.default is not MISSING)}
 
 
 def _earlier_length(run: Run, resumed: Checkpoint | None) -> int | None:

@@ -223,12 +223,11 @@ recall_flags() {
     elif [ -d "$RUN/tokens" ]; then
         earlier_flags
     fi
-    [ "$(print_flags)" = "$preset" ] || echo "note: the $PRESET preset has changed since $RUN began, and the run keeps" \
-        "its own flags, in $PRESET.flags there. Edit that file, or start again with FRESH=1." >&2
+    [ "$(print_flags)" = "$preset" ] || echo "note: this run keeps its own flags, which are not today's preset's." \
+        "Edit them in $RUN/$PRESET.flags, or start again with FRESH=1." >&2
 }
 
 record_flags() {
-    [ "${FRESH:-0}" != 0 ] || [ ! -e "$RUN/$PRESET.flags" ] || return 0
     mkdir -p "$RUN"
     local partial=$RUN/$PRESET.flags.$$.$RANDOM # several hosts may write at the same time
     print_flags >"$partial"
@@ -240,6 +239,7 @@ record_flags() {
 earlier_flags() {
     local saved=("$RUN"/sft/step_*)
     if [ -e "${saved[0]}" ] && [ ! -e "$RUN/sft/edition-2" ]; then # the first release did not leave that file
+        echo "note: $RUN has no $PRESET.flags, and is taken for a run of the first release, so RL gets no --keep" >&2
         KEEP=""
         [ "$PRESET" != demo ] || SFT=${SFT/long-stories:15/long-stories:60}
     fi
@@ -306,11 +306,12 @@ prepare() {
         stage midtrain "$MID ${MID_FLAGS:-}" --download-only
         [ -z "${RL_FLAGS:-}" ] || stage rl "$RL_KEEP $RL_FLAGS" --download-only
     fi
-    record_flags
+    [ -e "$RUN/$PRESET.flags" ] || record_flags
     [ "${FRESH:-0}" = 0 ] || TOK_FLAGS="--overwrite ${TOK_FLAGS:-}"
     train_stage tok "$TOK ${TOK_FLAGS:-}" --out "$RUN/tokens"
     if [ "${FRESH:-0}" != 0 ]; then # every stage at once, so that none is left over to refuse its new parent
         rm -rf "$RUN"/{base,mid,sft,rl}/{step_[0-9]*,metrics.jsonl,summary.json,eval.json}
+        record_flags
         echo "The earlier run is discarded. If this one stops, carry on without FRESH=1." >&2
     fi
 }
@@ -332,7 +333,7 @@ check_devices() {
 
 train() {
     local last=sft
-    [ "$PRESET" != own ] || size_to_tokens
+    [ -n "$PRETRAIN" ] || size_to_tokens
     train_stage pretrain "$PRETRAIN ${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base"
     evaluate base "$BASE_EVAL"
     train_stage midtrain "$MID ${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid"

@@ -1,5 +1,6 @@
 """tools/compare.py and its statistics. Most tests train with a stand-in for pretrain.py, whose results are known."""
 
+import argparse
 import functools
 import json
 import os
@@ -145,14 +146,16 @@ for name, default in (pair.split("=") for pair in numbers.split()):
 for name in "data out packing eval-tokens eval-every sample-every".split():
     parser.add_argument(f"--{name}")
 parser.add_argument("--dry-run", action="store_true")
+parser.add_argument("--json", action="store_true")
 a = parser.parse_args()
 width, batch = int(math.ceil(a.depth * a.aspect_ratio / a.head_dim) * a.head_dim), int(a.total_batch_size)
 params = int(12 * a.depth * width**2 * a.mlp_ratio)
 steps = int(a.num_iterations or round(a.target_flops / (6 * params * batch)) or params // batch)
 decay = a.weight_decay * math.sqrt(batch / 1024) * 393216 / params
 if a.dry_run:
-    print(f"model: depth {a.depth:.0f}, width {width}, context {a.max_seq_len:.0f}, windows L; {params:,} parameters")
-    sys.exit(print(f"plan: {steps:,} steps of {batch:,} tokens; decay {decay:.3f}\\nstep: "))
+    plan = {"depth": int(a.depth), "width": width, "context": int(a.max_seq_len), "params": params, "steps": steps}
+    plan |= {"flops_per_token": 6 * params, "total_batch_size": batch, "weight_decay": decay}
+    sys.exit(print(json.dumps(plan)))
 with open(os.environ["STARTED"], "a") as file:
     print(a.out, file=file)
 while a.seed == 1 and os.path.exists(os.environ["STARTED"] + ".hold"):
@@ -340,3 +343,14 @@ def test_it_reads_pretrains_own_plan_and_results(tiny_tokens, tmp_path):
     run = summary(row)
     assert (row["bpb"], row["params"], row["tokens"]) == ([run["last"]["val_bpb"]], run["params"], 6 * 512)
     assert row["flops"] == pytest.approx(6 * 512 * common.flops_per_token(common.Config(**run["config"])), rel=1e-9)
+
+
+def test_an_earlier_pretrain_py_gives_the_same_plan(tiny_tokens, tmp_path):
+    earlier = support.copy_alone("pretrain", tmp_path / "earlier")
+    (earlier / "pretrain.py").write_text((earlier / "pretrain.py").read_text().replace('"--json"', "'--json'"))
+    args, plans = argparse.Namespace(data=tiny_tokens, fingerprint=""), []
+    for source in (support.ROOT, earlier):
+        side = compare._Side("a", compare._freeze(str(source), support.ROOT, tmp_path), [])
+        plans.append(compare._dry_run(args, side, [*support.TINY, "--num-iterations", "6"]))
+        assert (side.code / "tools" / "trackers.py").exists()
+    assert plans[0] == plans[1] and plans[0].tokens == 6 * 512

@@ -111,7 +111,7 @@ def test_rl_on_a_users_own_model_keeps_their_chats(tmp_path):
 def test_a_run_ends_on_the_flags_that_it_began_with(tmp_path):
     def seeds(script, **env):
         commands, notices = recorded("laptop", tmp_path, script=script, **env)
-        return sum(command.count("--seed") for command in commands), "preset has changed" in notices
+        return sum(command.count("--seed") for command in commands), "keeps its own flags" in notices
 
     edited = shutil.copy(support.ROOT / "run.sh", tmp_path / "run.sh")
     edited.write_text(edited.read_text().replace('PRETRAIN="--depth 6', 'PRETRAIN="--seed 5 --depth 6'))

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import json
 import re
 import shutil
@@ -89,6 +90,7 @@ def load(path, fields=None):
         ({"question": "q", "answer": "a"}, "a"),
         ({"messages": [USER], "answer": "a"}, "a"),
         ({"messages": [USER, REPLY], "answer": "7"}, "7"),
+        ({"messages": [USER, REPLY], "answer": "a", "letters": ["a", "b"]}, "a"),
     ],
 )
 def test_a_plain_record_needs_no_tool_and_reads_as_it_would_with_one(record, answer, suffix, tmp_path, request):
@@ -100,7 +102,7 @@ def test_a_plain_record_needs_no_tool_and_reads_as_it_would_with_one(record, ans
 
     converted = read(record | {"id": 1})
     request.getfixturevalue("no_tools")
-    assert read(record) == converted == [common.Conversation([USER, REPLY], answer)]
+    assert read(record) == converted == [common.Conversation([USER, REPLY], answer, (*record.get("letters", ()),))]
     assert load(tmp_path / f"a{suffix}", {"answer": []})[0].row == record
 
 
@@ -129,13 +131,14 @@ def test_convert_writes_documents_and_replaces_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("stage", [pretrain, midtrain, sft, rl])
-def test_each_flag_says_for_itself_whether_it_is_in_the_recipe(stage, monkeypatch):
-    args = stage._parse_args(["--data", "a", "--out", "b"])
-    recipe, unmarked = common._recipe_flags(args), vars(args) | {"_in_recipe": {}}
-    assert common._recipe_flags(type(args)(**unmarked)).keys() - {"--json"} == recipe.keys()  # as in earlier scripts
-    monkeypatch.setattr(common, "_EARLIER_MARKS", {})
-    assert common._recipe_flags(args) == recipe
+def test_each_flag_says_for_itself_whether_it_is_in_the_recipe(stage):
+    args, config = stage._parse_args(["--data", "a", "--out", "b"]), stage is pretrain
+    recipe = common._recipe_flags(args, config)
     assert "--seed" in recipe and not recipe.keys() & {"--data", "--save-every", "--device-batch-size"}
+    unmarked = type(args)(**vars(args) | {"_not_recipe": set()})  # as in the scripts of earlier releases
+    assert common._recipe_flags(unmarked, config).keys() - {"--json"} == recipe.keys()
+    args.era = args.optimizer = "mine"  # a user's flags, which have the names of pretrain.py's
+    assert ({"--era", "--optimizer"} <= common._recipe_flags(args, config).keys()) == (stage is not pretrain)
 
 
 def test_a_dry_run_can_print_its_plan_as_json():
@@ -144,7 +147,9 @@ def test_a_dry_run_can_print_its_plan_as_json():
 
 
 def test_an_edit_to_plain_attention_is_noticed_so_that_no_kernel_can_ignore_it(monkeypatch):
-    plain = common._plain_attention
     assert not common._is_attention_edited()
-    monkeypatch.setattr(common, "_plain_attention", lambda q, *rest: plain(0.99 * q, *rest))
-    assert common._is_attention_edited()
+    source = inspect.getsource(common._plain_attention)
+    for old, new, is_edit in (("# causal", "# my note", False), ("<= window", "<= min(window, 256)", True)):
+        assert old in source
+        monkeypatch.setattr(inspect, "getsource", lambda _, edited=source.replace(old, new): edited)  # noqa: B008
+        assert common._is_attention_edited() == is_edit

@@ -70,6 +70,8 @@ def attend(config: Config, devices: Devices, _: Params, *arrays: Array, window: 
     def attention(q: Array, k: Array, v: Array) -> Array:
         if kernel:
             return common.attend(devices, q, k, v, window)
+        if common._is_attention_edited():
+            return common._plain_attention(q, k, v, distance[None], window)
         return jax.nn.softmax(q @ k.mT, where=(distance >= 0) & (distance <= window)) @ v
 
     y, backward = jax.vjp(attention, q, k, v)

@@ -201,7 +201,8 @@ def _dry_run(args: argparse.Namespace, side: _Side, flags: Sequence[str]) -> _Pl
         program = [script, "--json"] if b'"--json"' in script.read_bytes() else ["-c", _EARLIER_JSON, side.code]
         output, _ = _start(args, [*program, *flags, "--dry-run"], stdout=subprocess.PIPE).communicate()
         if not (found := re.search(r'^\{"depth".*', output, re.M)):  # an edited script may print other lines too
-            raise UserError(f"{side.name} cannot run, so nothing was trained: {_last_words(output)}")
+            cure = ". Keep pretrain.py and common.py of one release together" if "AttributeError" in output else ""
+            raise UserError(f"{side.name} cannot run, so nothing was trained: {_last_words(output)}{cure}")
         common.write_json(saved, json.loads(found[0]))
     return _Plan(*map(common.read_json(saved).get, _Plan._fields))
 

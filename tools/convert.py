@@ -211,7 +211,10 @@ class Converter:
             if name and _role(turns[-1]) == "user":
                 return {"messages": turns + self._reply(row, name)}
             if name == "answer" and type(row[name]) in (str, int, float):
-                return {"messages": turns, "answer": self._as_text(row.pop(name), "the answer")}
+                plain = {"messages": turns, "answer": self._as_text(row.pop(name), "the answer")}
+                if isinstance(row.get("letters"), list) and plain["answer"] in row["letters"]:
+                    plain["letters"] = row.pop("letters")
+                return plain
             return {"messages": turns}
         chosen = row.get("chosen")
         if isinstance(chosen, list) and chosen and _role(chosen[0]) != "assistant":  # it repeats the prompt
@@ -236,7 +239,7 @@ class Converter:
             options = "\n".join(f"{letter}. {text}" for letter, text in lettered.items())
         if options is not None:
             question += "\n" + self._as_text(options, "the options")
-        plain: _Item = {"messages": [{"role": "user", "content": question}, *self._reply(row, answer_key)]}
+        plain = {"messages": [{"role": "user", "content": question}, *self._reply(row, answer_key)]}
         if answer_key == "solution" and (answer := _take(row, ["answer"])) is not None:
             plain["answer"] = self._as_text(self._letter(answer, lettered) or answer, "the answer")
         return plain

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.text_column:
         records = [{"text": text} for text in tok._read_documents(tok._locate(args.file), args.text_column)]
     else:
+        common.log("reading conversations; for documents, give --text-column text")
         records = list(_conversations(common.parse_source(args.file), args.fields))
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with common.write_atomically(args.out) as file:
