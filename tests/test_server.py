@@ -21,6 +21,7 @@ import pytest
 import support
 from test_chat import REPLY, SHOWN, TOKENIZER, S, reciting_checkpoint, turn
 
+import chat
 import common
 import core_eval
 from common import Continuation, Sampling
@@ -515,9 +516,11 @@ def test_the_api_key(serve):
 
 def test_mistakes_in_starting(serve):
     port = serve().base_url.port
-    for flags, message in [(["--port", port], "cannot listen"), (["--api-key", ""], "API key"), (["--raw"], "neither")]:
+    with pytest.raises(common.UserError, match="cannot listen"):
+        serve("--port", port)
+    for flags, message in [(["--api-key", ""], "API key"), (["--raw"], "neither")]:
         with pytest.raises(common.UserError, match=message):
-            serve(*flags)
+            chat.main(["--from", ".", "--serve", *flags])
 
 
 def test_a_full_queue_gives_429_and_those_who_leave_it_make_room(serve, client):
