@@ -883,6 +883,8 @@ def start_jax(args: argparse.Namespace | None = None) -> None:
         with contextlib.suppress(OSError):  # with a read-only home, compile every time
             cache.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # JAX's 1 s would leave out a small model's
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if args is None or jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, which `Run` needs
@@ -1663,7 +1665,7 @@ class Decoder:
         rows, least = [*self.running, row], 0 if devices.on_cpu else self._reserve
         longest = max(len(row.prompt) + max(row.sampling.max_tokens, least) for row in rows)
         size = _slots_for(math.ceil(len(rows) / devices.count))
-        return devices.count * size <= _prompts_that_fit(config, devices, longest)
+        return devices.count * size <= _prompts_that_fit(config, devices, _cache_room(config, devices), longest)
 
     def join(self, row: Continuation) -> None:
         """Put a row in a free slot, on the device that has most of them."""
@@ -1771,10 +1773,10 @@ def _cache_room(config: Config, devices: Devices) -> int:
     return (devices.memory - jnp.dtype(devices.dtype).itemsize * count_params(config)) // 3
 
 
-def _prompts_that_fit(config: Config, devices: Devices, length: int, samples: int = 1) -> int:
-    """How many prompts a batch may have, when each gets `samples` rows of `length` tokens."""
+def _prompts_that_fit(config: Config, devices: Devices, room: int, length: int, samples: int = 1) -> int:
+    """How many prompts fit in `room` bytes of cache on each device, when each gets `samples` rows of `length`."""
     token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
-    fitting = _cache_room(config, devices) // (samples * token_bytes * bucket(length))
+    fitting = room // (samples * token_bytes * bucket(length))
     each = max(1, min(fitting, 64 // samples if devices.on_cpu else 64))
     return devices.count * 2 ** int(math.log2(each))
 
@@ -1783,9 +1785,12 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
     """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
     config, devices = model.config, model.devices
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
+    room = _cache_room(config, devices)
+    if devices.on_cpu:  # a step reads the weights and the cache, so a cache larger than the weights gains no speed
+        room = min(room, max(2**25, 4 * count_params(config)))
     batches = []
     while order:
-        size = _prompts_that_fit(config, devices, len(prompts[order[0]]) + sampling.max_tokens, samples)
+        size = _prompts_that_fit(config, devices, room, len(prompts[order[0]]) + sampling.max_tokens, samples)
         batches.append(order[:size])
         del order[:size]
 
@@ -3466,6 +3471,7 @@ def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[st
 # From --fields: the columns for "system", "prompt", "answer" and "ignore". An empty list for "answer" means that only
 # the prompts are wanted, each as a `Record`.
 Fields = dict[str, list[str]]
+_NO_ANSWER = "(none)"  # stands in for the reply to such a prompt
 
 
 def _as_text(value: Any, name: str) -> str:
@@ -3534,16 +3540,16 @@ def _reply(answer: Any) -> Message:
     return {"role": "assistant", "content": _with_calls(_as_text(answer, "the answer"), _is_sum)}
 
 
-def _read_plain(record: dict[str, Any], counts: Counter[str]) -> Conversation | None:
+def _read_plain(record: dict[str, Any], counts: Counter[str], prompts_only: bool = False) -> Conversation | None:
     """None if there is nothing to train on. What is dropped goes into `counts`, and a fault raises ValueError."""
     turns, answer = record.get("messages", []), record.get("answer")
     if "question" in record:
         turns = [{"role": "user", "content": _as_text(record["question"], "the question")}]
     if answer is not None and turns and turns[-1]["role"] == "user":
-        turns, answer = [*turns, _reply(answer)], None
-    if answer == "(none)":  # under --reward, which needs a reply only as a placeholder
+        turns, answer = [*turns, _reply(_NO_ANSWER if prompts_only else answer)], None
+    elif prompts_only:
         answer = None
-    if answer and "letters" not in record:
+    elif answer and "letters" not in record:
         counts["answer(s) beside a reply are what RL and evaluation grade against"] += 1
 
     messages: list[Message] = []
@@ -3588,10 +3594,10 @@ class _Reader:
         record = written
         if self.prompts_only:
             written = written if isinstance(written, dict) else {"messages": written}
-            record = _tidy(written, where) | {"answer": "(none)"}
+            record = {"answer": _NO_ANSWER} | _tidy(written, where)
         if any(self._fields.values()) or not _is_plain(record):
             record = self._converter(record)
-        found = record and _read_plain(record, self._counts)
+        found = record and _read_plain(record, self._counts, self.prompts_only)
         if not found:
             cure = "--fields ignore=NAME passes over a mark"
             self._counts[f"record(s) marked as not for training are left out ({cure})"] += 1
