@@ -127,29 +127,30 @@ test_interop() {
     PATH=$PATH:$VENV/programs/bin "$PYTHON" -m pytest -o testpaths=tests/interop "$@"
 }
 
-# ---- Presets. Each sets the flags of the five stages, what RL keeps, and the evaluations of the base and chat models.
+# ---- Presets. Each sets the flags of the five stages, what RL keeps, and the evaluations after them.
 
-FLAG_SETS="TOK PRETRAIN MID SFT RL KEEP BASE_EVAL CHAT_EVAL"
+FLAG_SETS="TOK PRETRAIN MID SFT RL KEEP BASE_EVAL MID_EVAL CHAT_EVAL"
 for name in $FLAG_SETS; do printf -v "$name" %s ""; done
 
 preset_demo() {
     export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
-    TOK="--data demo --vocab-size 4096"
+    TOK="--data demo --vocab-size 1024"
     # The sizing rules were fitted near depth 12. A model this small learns faster at higher rates.
-    PRETRAIN="--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
-        --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.07
-        --eval-every 120 --eval-tokens 16384 --save-minutes 1"
-    # Few long stories, so that RL has something left to teach.
-    MID="--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
-        --eval-every 100 --eval-tokens 8192 --save-minutes 1"
-    SFT="--data arithmetic:600 stories:200 long-stories:15 spelling:300 counting:100 identity:100
-        --init-lr-frac 0.2 --eval-every 15 --eval-tokens 8192"
-    RL="--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
-        --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
-        --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1"
+    PRETRAIN="--depth 2 --head-dim 32 --max-seq-len 128 --total-batch-size 2048 --num-iterations 240 --warmup-steps 10
+        --matrix-lr 0.16 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.03 --eval-every 80 --eval-tokens 8192"
+    # Each stage has a lesson of its own. Midtraining teaches the calculator and spelling.
+    MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:50
+        --init-lr-frac 1.2 --eval-every 100 --eval-tokens 4096"
+    # SFT teaches who it is, and to take turns. New words need a high rate on the head.
+    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:65 spelling:500 counting:1100
+        --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
+    # RL teaches long stories, of which the model has seen just enough to get some right.
+    RL="--data long-stories:1000 stories:300 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70
+        --num-samples 4 --max-new-tokens 32 --eval-every 14 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200"
+    KEEP="--keep arithmetic:500 stories:700 spelling:200 counting:200 identity:400 --keep-rows 48"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
+    MID_EVAL=$CHAT_EVAL
 }
 
 preset_speedrun() {
@@ -237,6 +238,22 @@ record_flags() {
 # ---- Earlier releases. They recorded no flags, so this gives those in which their presets differed from today's.
 
 earlier_flags() {
+    if [ "$PRESET" = demo ]; then
+        TOK="--data demo --vocab-size 4096"
+        PRETRAIN="--depth 4 --aspect-ratio 32 --head-dim 64 --max-seq-len 256 --total-batch-size 4096 --num-iterations 480
+            --matrix-lr 0.08 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.07
+            --eval-every 120 --eval-tokens 16384 --save-minutes 1"
+        MID="--data arithmetic:16000 stories:2500 spelling:6000 counting:3000 identity:1500 small-talk:1500 long-stories:100
+            --eval-every 100 --eval-tokens 8192 --save-minutes 1"
+        SFT="--data arithmetic:600 stories:200 long-stories:15 spelling:300 counting:100 identity:100
+            --init-lr-frac 0.2 --eval-every 15 --eval-tokens 8192"
+        RL="--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
+            --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
+            --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1"
+        KEEP="--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200"
+        CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
+        MID_EVAL=""
+    fi
     local saved=("$RUN"/sft/step_*)
     if [ -e "${saved[0]}" ] && [ ! -e "$RUN/sft/edition-2" ]; then # the first release did not leave that file
         echo "note: $RUN has no $PRESET.flags, and is taken for a run of the first release, so RL gets no --keep" >&2
@@ -337,6 +354,7 @@ train() {
     train_stage pretrain "$PRETRAIN ${PRETRAIN_FLAGS:-}" --data "$RUN/tokens" --out "$RUN/base"
     evaluate base "$BASE_EVAL"
     train_stage midtrain "$MID ${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid"
+    evaluate mid "$MID_EVAL"
     train_stage sft "$SFT ${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft"
     evaluate sft "$CHAT_EVAL"
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
