@@ -142,7 +142,7 @@ preset_demo() {
     MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:50
         --init-lr-frac 1.2 --eval-every 100 --eval-tokens 4096"
     # SFT teaches who it is, and to take turns. New words need a high rate on the head.
-    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:65 spelling:500 counting:1100
+    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:55 spelling:500 counting:1100
         --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
     # RL teaches long stories, of which the model has seen just enough to get some right.
     RL="--data long-stories:1000 stories:300 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70

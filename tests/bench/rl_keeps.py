@@ -2,7 +2,7 @@
 
     python tests/bench/rl_keeps.py OUT
 
-It trains the demo up to SFT in three seeds, and runs each setting below on each model. That takes over an hour on
+It trains the demo up to SFT in three seeds, and runs each setting below on each model. That takes about 20 minutes on
 two cores, and resumes. It exits with status 1 unless every run does what its setting says.
 """
 
@@ -36,17 +36,17 @@ def run_demo(out, name, model, seed):
     """Each task's change from SFT to RL, and whether the report card marks a fall."""
     folder = out / f"{name}-{model}-{seed}"
     folder.mkdir(parents=True, exist_ok=True)
-    for stage in ("tokens", "base", "mid", "sft"):
-        (shared := out / f"model-{model}" / stage).mkdir(parents=True, exist_ok=True)
-        if not (folder / stage).exists():
-            (folder / stage).symlink_to(shared)
+    first = out / f"demo-{model}-0"  # the others share all that comes before its RL
+    for name_in_run in ("demo.flags", "tokens", "base", "mid", "sft"):
+        if folder != first and not (folder / name_in_run).exists():
+            (folder / name_in_run).symlink_to(first / name_in_run)
     env = os.environ | dict.fromkeys(["PRETRAIN_FLAGS", "MID_FLAGS", "SFT_FLAGS"], f"--seed {model}")
     env |= {"RL_FLAGS": f"--seed {seed} {SETTINGS[name].flags}", "RUN_DIR": str(folder)}
     with (folder / "log").open("a") as log:
         subprocess.run([RUN_SH], env=env, stdout=log, stderr=log, check=True)
     before, after = (json.loads((folder / stage / "eval.json").read_text())["tasks"] for stage in ("sft", "rl"))
     changes = {task: round(after[task] - before[task], 6) for task in before}
-    return changes, "**fell**" in (folder / "report.md").read_text()
+    return changes, "after rl, by more than its noise" in (folder / "report.md").read_text()
 
 
 def main(out):
