@@ -26,8 +26,10 @@ The recipe calls these helpers from further down. Read each as the plain code be
     _rematerialized(layer)            the same for a whole layer, under --remat
     _tables_in_float32(params)        params, so cast that the embeddings' gradients are summed in float32
     _sum_in_chunks                    (losses * batch.weights).sum()
+    _sum_over_tokens(value, weights)  (value * weights).sum(), over B and T only
     _for_each_microbatch(add, ...)    for rows in microbatches: totals = add(totals, rows)
     _sum_over_devices                 each device takes its own rows, and their results are added up
+    _update(optimizer, ...)           optimizer.update(gradients, state.moments, state.params)
     _map_matrices(f, tree)            f of each matrix
     _keep_best                        zero all but the likeliest tokens, whose `amounts` add up to `enough`
 """
@@ -144,6 +146,16 @@ class Spec(NamedTuple):
     init: str = "zeros"  # or "ones", "normal", "uniform" or "linspace"
     values: tuple[float, float] = (0, 0)  # the mean and std, the low and high, or the first and last
 
+    def sparse(self, share: float) -> Spec:
+        """Say that a token uses only this share of it, as of a stack of experts. FLOPs and MFU then count that."""
+        spec = _SparseSpec(*self)
+        spec.share = share
+        return spec
+
+
+class _SparseSpec(Spec):
+    share: float
+
 
 def param_specs(config: Config) -> Params:
     """The parameters' pytree, with a `Spec` in place of each array."""
@@ -209,20 +221,24 @@ def init_params(config: Config, seed: int = 0, devices: Devices | None = None) -
     return jax.tree.map_with_path(init, param_specs(config), is_leaf=_is_spec)
 
 
-def count_params(config: Config, *groups: str) -> int:
-    """The number of weights in the given optimizer groups, or in all."""
+def count_params(config: Config, *groups: str, active: bool = False) -> int:
+    """The number of weights in the given optimizer groups, or in all. With `active`, only those that a token uses."""
     specs = jax.tree.leaves(param_specs(config), is_leaf=_is_spec)
-    return sum(math.prod(spec.shape) for spec in specs if spec.group in groups or not groups)
+    specs = [spec for spec in specs if spec.group in groups or not groups]
+    return round(sum(math.prod(spec.shape) * (getattr(spec, "share", 1) if active else 1) for spec in specs))
 
 
 def flops_per_token(config: Config) -> int:
     """Forward and backward, counted as nanochat counts them."""
-    in_matmuls = count_params(config, "matrix", "lm_head") + (config.smear_channels if config.smear else 0)
+    in_matmuls = count_params(config, "matrix", "lm_head", active=True) + (config.smear_channels if config.smear else 0)
     attended = sum(min(window, config.context) for window in config.windows)
     return 6 * in_matmuls + 12 * config.width * attended
 
 
 _KV = tuple[Array, Array]  # a layer's keys and values
+# What a block hands out beside its states, by name: a value for each token, (B, T, ...). Training logs the mean of
+# each, and adds it to the loss if its name starts with "loss/". The stock model has none.
+_Extras = dict[str, Array]
 
 
 class Cache(NamedTuple):
@@ -326,7 +342,7 @@ def _attend_in_layer(
 
 @jax.named_scope("attention")
 def _attention(
-    config: Config, devices: Devices, params: Params, index: int, x: Array, inputs: _Inputs
+    config: Config, devices: Devices, params: Params, index: int, x: Array, inputs: _Inputs, extras: _Extras
 ) -> tuple[Array, _KV]:
     """The layer's output, and its keys and values for the cache."""
     layer = params["layers"][index]
@@ -347,19 +363,20 @@ def _activation(x: Array) -> Array:
 
 
 @jax.named_scope("mlp")
-def _mlp(devices: Devices, layer: Params, x: Array) -> Array:
+def _mlp(config: Config, devices: Devices, layer: Params, x: Array, extras: _Extras) -> Array:
     hidden = _recomputed(_activation)(_linear(devices, x, layer["fc"]))
     return _linear(devices, hidden, layer["mlp_proj"])
 
 
 def _layer(
     config: Config, devices: Devices, index: int, params: Params, x: Array, x0: Array, inputs: _Inputs
-) -> tuple[Array, _KV]:
+) -> tuple[Array, _KV, _Extras]:
+    extras: _Extras = {}
     x = _mix(config, params, index, x, x0)
-    attended, kv = _attention(config, devices, params, index, _norm(x), inputs)
+    attended, kv = _attention(config, devices, params, index, _norm(x), inputs, extras)
     x = x + attended
-    x = x + _mlp(devices, params["layers"][index], _norm(x))
-    return x, kv
+    x = x + _mlp(config, devices, params["layers"][index], _norm(x), extras)
+    return x, kv, extras
 
 
 def forward(
@@ -369,12 +386,14 @@ def forward(
     tokens: Array,
     past: tuple[Cache, Array] | None = None,
     embeddings: dict[str, Array] | None = None,
+    extras: _Extras | None = None,
 ) -> tuple[Array, Cache]:
     """The final hidden states (B, T, D) of `tokens` (B, T), and a cache. This is plain code for one device's rows.
 
     `past` is a cache and the position (B,) at which each row carries on from it. What the cache holds from there on is
     ignored, so rows may differ in length, and one prefix may be continued in several ways.
     `embeddings` gives, by table, the (B, T, ...) vectors to use in place of looking the tokens up. No stage uses it.
+    A dictionary given as `extras` is filled with the layers' own, as NAME/LAYER.
     """
     params = _with_embeddings(params, embeddings)
     inputs = _locate(tokens, past)
@@ -382,8 +401,10 @@ def forward(
     layer = _rematerialized(_layer) if devices.remat else _layer
     kvs = []
     for index in range(config.depth):
-        x, kv = layer(config, devices, index, params, x, x0, inputs)
+        x, kv, handed_out = layer(config, devices, index, params, x, x0, inputs)
         kvs.append(kv)
+        if extras is not None:
+            extras.update({f"{name}/{index}": value for name, value in handed_out.items()})
         if index == config.depth // 2:
             middle = x
     if config.backout:  # take away mid-depth features, which later layers needed and the prediction does not
@@ -434,13 +455,17 @@ def _token_losses(config: Config, lm_head: Array, hidden: Array, targets: Array)
     return cross_entropy(scores, targets)
 
 
-def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> Array:
-    """One microbatch's share of the step's loss. The logits are made in chunks, as all of them would fill memory.
+def _loss(config: Config, devices: Devices, params: Params, batch: Batch) -> tuple[Array, _Extras]:
+    """One microbatch's share of the step's loss, and of the extras.
 
-    If you add an auxiliary loss, multiply it by `batch.weights.sum()`, which is this microbatch's share of the step.
+    The logits are made in chunks, as all of them would fill memory.
     """
-    hidden, _ = forward(config, devices, params, batch.inputs)
-    return _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
+    extras: _Extras = {}
+    hidden, _ = forward(config, devices, params, batch.inputs, extras=extras)
+    loss = _sum_in_chunks(devices, functools.partial(_token_losses, config), params["lm_head"], hidden, batch)
+    extras = {name: _sum_over_tokens(value, abs(batch.weights), name) for name, value in extras.items()}
+    terms = [value.sum() for name, value in extras.items() if name.startswith("loss/")]
+    return sum(terms, start=loss), extras
 
 
 # ======================================================================================================================
@@ -561,7 +586,7 @@ class Schedule(NamedTuple):
 
 
 def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str) -> optax.GradientTransformation:
-    """Muon for the matrices inside the layers, and AdamW for the rest."""
+    """Muon for the matrices inside the layers, and AdamW for the rest. Any optax optimizer may take their place."""
     c = math.sqrt(768 / config.width)  # the rates were tuned at a width of 768, and a wider model needs lower ones
 
     def adamw(rate: float, b1: float, b2: float, decay: float) -> optax.GradientTransformation:
@@ -582,7 +607,8 @@ def _make_optimizer(config: Config, rates: Rates, schedule: Schedule, dtype: str
         "x0": adamw(rates.scalar_lr, 0.96, 0.95, 0.0),
         "smear": adamw(0.2, 0.8, 0.95, 0.0),  # a fixed rate, as in nanochat
     }
-    return optax.partition(groups, _map_specs(lambda spec: spec.group, config))
+    by_group = optax.partition(groups, _map_specs(lambda spec: spec.group, config))
+    return optax.chain(by_group, optax.scale(schedule.multiplier))
 
 
 # ======================================================================================================================
@@ -595,28 +621,46 @@ class State(NamedTuple):
     moments: optax.OptState  # the optimizer state
 
 
+def _model_weights(state: State) -> Params:
+    """The weights that are evaluated and saved as the model. They could be an average that the optimizer keeps."""
+    return state.params
+
+
 def loss_and_gradients(
-    config: Config, devices: Devices, microbatch: int, params: Params, batch: Batch, lengths: Sequence[int] = ()
+    config: Config,
+    devices: Devices,
+    microbatch: int,
+    params: Params,
+    batch: Batch,
+    lengths: Sequence[int] = (),
+    extras: _Extras | None = None,
 ) -> tuple[Array, Params]:
     """The mean loss over a batch's targets, and its gradients. Each device accumulates them over microbatches.
 
     Given `lengths`, rows with no weight are skipped and the others are cut to one of them. That changes only the speed.
+    A dictionary given as `extras` is filled with the means of the model's.
     """
     loss_fn = functools.partial(_loss, config, replace(devices, training=True))
     target_count = jnp.maximum((batch.targets >= 0).sum(), 1)
     batch = batch._replace(weights=jnp.where(batch.targets >= 0, batch.weights, 0) / target_count)
     batch, cuts = _skip_padding(devices, batch, microbatch, lengths)
 
-    def accumulate(params: Params, own_rows: Batch, cuts: _Cuts) -> tuple[Array, Params]:
-        def add(totals: tuple[Array, Params], rows: Batch) -> tuple[Array, Params]:
-            loss_and_grads = jax.value_and_grad(loss_fn)(_tables_in_float32(config, params), rows)
-            return jax.tree.map(jnp.add, totals, loss_and_grads)
+    def accumulate(params: Params, own_rows: Batch, cuts: _Cuts) -> Any:
+        def of_microbatch(rows: Batch) -> Any:
+            return jax.value_and_grad(loss_fn, has_aux=True)(_tables_in_float32(config, params), rows)
 
-        zeros = jnp.zeros(()), jax.tree.map(lambda weight: jnp.zeros(weight.shape, jnp.float32), params)
+        def add(totals: Any, rows: Batch) -> Any:
+            return jax.tree.map(jnp.add, totals, of_microbatch(rows))
+
+        shapes = jax.eval_shape(loss_fn, params, own_rows), params
+        zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), shapes)
         return _for_each_microbatch(add, zeros, own_rows, microbatch, cuts)
 
     # Each device runs `accumulate` on its own rows, with a copy of the weights that is cast to `devices.dtype`.
-    return _sum_over_devices(devices, accumulate, params, batch, cuts)
+    (loss, sums), gradients = _sum_over_devices(devices, accumulate, params, batch, cuts)
+    if extras is not None:
+        extras.update({name: total / jnp.maximum(abs(batch.weights).sum(), 1e-30) for name, total in sums.items()})
+    return loss, gradients
 
 
 def compile_train_step(
@@ -634,15 +678,16 @@ def compile_train_step(
     """
 
     def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Array | dict[str, Array]]:
-        loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch, lengths)
-        with jax.named_scope("optimizer"):
-            optimizer = _make_optimizer(config, rates, schedule, devices.dtype)
-            updates, optimizer_state = optimizer.update(gradients, state.moments, state.params)
+        extras: _Extras = {}
+        loss, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch, lengths, extras)
         # Skip the update if no target has weight, as Muon would normalise its leftover momentum into a full step.
-        multiplier = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
-        params = jax.tree.map(lambda weight, update: weight + multiplier * update, state.params, updates)
+        multiplier: Any = schedule.multiplier * jnp.any((batch.weights != 0) & (batch.targets >= 0))
+        with jax.named_scope("optimizer"):
+            optimizer = _make_optimizer(config, rates, schedule._replace(multiplier=multiplier), devices.dtype)
+            updates, optimizer_state = _update(optimizer, gradients, state, loss)
+        params: Any = optax.apply_updates(state.params, updates)
         norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in jax.tree.leaves(gradients)))
-        measured = {"loss": loss, "grad_norm": norm, "lr_multiplier": multiplier}
+        measured = {"loss": loss, "grad_norm": norm, "lr_multiplier": multiplier} | extras
         if lengths:
             measured["tokens"] = _tokens_computed(devices, batch, layout.microbatch, lengths)
         return State(params, optimizer_state), measured if metrics else loss
@@ -1053,24 +1098,33 @@ def _state_shapes(config: Config, devices: Devices) -> State:
         optimizer_state = jax.eval_shape(_make_optimizer(config, Rates(), Schedule(1.0), devices.dtype).init, params)
 
     def describe(like: Any) -> jax.ShapeDtypeStruct:
-        spec = like.sharding.spec if like.ndim else ()  # Adam's step counts have no sharding
+        spec = like.sharding.spec if like.ndim and like.sharding else ()  # Adam's step counts have no sharding
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=devices.sharding(*spec))
 
     return State(params, jax.tree.map(describe, optimizer_state))
 
 
-def make_state(config: Config, devices: Devices, checkpoint: Checkpoint | None = None, seed: int = 0) -> State:
-    """A checkpoint's weights and optimizer state on the devices. Whatever is missing starts fresh."""
+def make_state(
+    config: Config, devices: Devices, checkpoint: Checkpoint | None = None, seed: int = 0, rates: Rates | None = None
+) -> State:
+    """A checkpoint's weights and optimizer state on the devices. Whatever is missing starts fresh.
+
+    `rates` are for an optimizer that keeps them in its state.
+    """
     shapes = _state_shapes(config, devices)
+    saved = checkpoint.moments if checkpoint else {}
+    if saved and not _is_state_of(saved, shapes.moments):
+        log("note: the checkpoint holds the state of another optimizer, so this one starts without it")
+        saved = {}
     if checkpoint:
         _check_model(checkpoint)
-    params = _place(checkpoint.weights, shapes.params) if checkpoint else init_params(config, seed, devices)
-    zeros = {name: np.zeros(like.shape, like.dtype) for name, like in _named(shapes.moments).items()}
-    optimizer_state = (checkpoint and checkpoint.moments) or zeros
-    if optimizer_state.keys() != zeros.keys():
-        log("note: the checkpoint holds the state of another optimizer, so this one starts without it")
-        optimizer_state = zeros
-    return State(params, _place(optimizer_state, shapes.moments))
+        weights = {name: saved.get(_TRAINED + name, weight) for name, weight in checkpoint.weights.items()}
+    params = _place(weights, shapes.params) if checkpoint else init_params(config, seed, devices)
+    if saved:
+        return State(params, _place(saved, shapes.moments))
+    init = _make_optimizer(config, rates or Rates(), Schedule(1.0), devices.dtype).init
+    with jax.set_mesh(devices.mesh):
+        return State(params, jax.jit(init, out_shardings=jax.tree.map(lambda x: x.sharding, shapes.moments))(params))
 
 
 def _working_copy(devices: Devices, params: Params) -> Params:
@@ -1153,16 +1207,20 @@ def make_layout(
     devices: Devices, rows: int, length: int, at_once: int | None, flag: str, config: Config | None = None
 ) -> Layout:
     """Spread `rows` over the devices. `at_once` is the microbatch, if given. `flag` set the rows, for errors."""
-    if rows % (devices.count * (at_once or 1)):
+    if rows % (unit := devices.count * (at_once or 1)):
         each = f" x --device-batch-size {at_once}" if at_once else ""
-        raise UserError(f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}")
+        counts = ", ".join(str(count) for count in range(1, min(rows, 2 * devices.count) + 1) if rows % count == 0)
+        fitting = round_up(rows, unit)
+        cure = f"{flag} {fitting * length}" if flag == "--total-batch-size" else f"flags that give {fitting} rows"
+        raise UserError(
+            f"{flag} gives {rows} rows a step, which does not divide among {devices.count} device(s){each}. A stopped "
+            f"run must keep its batch, and resumes on these counts of devices: {counts}. A new run can take {cure}"
+        )
     most = rows_at_once(devices, length, config)
     return Layout(rows, length, at_once or _largest_divisor(rows // devices.count, most))
 
 
-def _sum_over_devices(
-    devices: Devices, local: Callable, params: Params, batch: Batch, cuts: _Cuts
-) -> tuple[Array, Params]:
+def _sum_over_devices(devices: Devices, local: Callable, params: Params, batch: Batch, cuts: _Cuts) -> Any:
     """Run `local` on each device's rows, with a working copy of `params`, and sum its loss and gradients.
 
     So weights cross between devices once before the microbatches, and gradients once after them.
@@ -1265,6 +1323,11 @@ def _map_matrices(function: Callable[[Array], Array], tree: Any) -> Any:
     return jax.tree.unflatten(structure, [results[index] for index in range(len(arrays))])
 
 
+def _update(optimizer: Any, gradients: Params, state: State, loss: Array) -> tuple[Params, optax.OptState]:
+    """Some optimizers ask for the loss, as `value`."""
+    return optax.with_extra_args_support(optimizer).update(gradients, state.moments, state.params, value=loss)
+
+
 def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layout) -> jax.stages.Compiled:
     """Compile for these shapes and shardings. The new state is written over the old one."""
     state = _state_shapes(config, devices)
@@ -1276,6 +1339,9 @@ def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layo
         compiled = program.lower(state, Batch(*arrays), Schedule(1.0)).compile(devices.compiler_options)
     if compiled.input_shardings[0][2].weight_decay is None:  # JAX drops an argument that nothing reads
         log("warning: the optimizer does not read schedule.weight_decay, so --weight-decay does nothing")
+    paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state.moments))
+    if any(re.match(r"\[0\].*\.z\[", path) for path in paths):  # its z would drift away from the weights
+        raise UserError("a schedule-free optimizer's updates must not be scaled; return it in place of the whole chain")
     return compiled
 
 
@@ -1500,6 +1566,12 @@ def _sum_in_chunks(
     total = jax.custom_vjp(lambda *arguments: with_gradients(*arguments)[0])
     total.defvjp(with_gradients, lambda gradients, scale: (*((scale * d).astype(d.dtype) for d in gradients), None))
     return total(lm_head, hidden, batch)
+
+
+def _sum_over_tokens(value: Array, weights: Array, name: str) -> Array:
+    if jnp.shape(value)[:2] != weights.shape:  # a mean over the microbatch would change with its size and its padding
+        raise UserError(f"the extra {name} has the shape {jnp.shape(value)}; give a value for each token, (B, T, ...)")
+    return (jnp.moveaxis(value, (0, 1), (-2, -1)) * weights).sum(axis=(-2, -1))
 
 
 def _keep_best(probs: Array, gaps: Array, wanted: Array, amounts: Array, enough: Array) -> Array:
@@ -1966,8 +2038,10 @@ class Tokenizer:
 
 
 def load_tokenizer(path: Path | str) -> Tokenizer:
-    """Read a .tiktoken file."""
+    """Read a .tiktoken file, or the one in a tokens folder, a checkpoint or a stage's folder."""
     path, pattern = Path(path), _NANOCHAT_PATTERN
+    if path.is_dir():
+        path = [*_checkpoint_folders(path), path][0] / _TOKENIZER
     try:
         lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
         if lines and lines[0].startswith("# pattern "):
@@ -2062,7 +2136,7 @@ def shuffled(items: Sequence[_T], seed: int) -> list[_T]:
     return [items[index] for index in np.random.default_rng(seed).permutation(len(items))]
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=32)  # one or two epochs of each source of a mixture
 def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
@@ -2244,6 +2318,9 @@ _Arrays = dict[str, np.ndarray]  # by name, such as layers.0.q
 _CHECKPOINT_FORMAT = 2
 _MARKER = "checkpoint.msgpack"  # written last: a folder without it is not a checkpoint
 _TOKENIZER = "tokenizer.tiktoken"
+_FILES = (_MARKER, _TOKENIZER, "weights.npz", "moments.npz")
+_OWN_FILES = [name + end for name in _FILES for end in ("", ".partial", ".new", ".new.partial")]
+_TRAINED = "trained."  # names the weights that training carries on from, where `_model_weights` gives others
 
 
 class Base(NamedTuple):
@@ -2279,13 +2356,50 @@ def _named(tree: Any) -> dict[str, Any]:
 
 
 def _host_arrays(tree: Any) -> _Arrays:
-    """One array at a time, so that no device ever holds the whole state. All hosts must call this together."""
-    return {name: to_host(jnp.asarray(array)) for name, array in _named(tree).items()}
+    """One array at a time, so that no device ever holds the whole state. All hosts must call this together.
+
+    Leaves may share a name, as Adam's step counts do. One that differs from the first of its name gets its whole path.
+    """
+    arrays: _Arrays = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        array = to_host(_storable(jnp.asarray(leaf)))
+        first = arrays.setdefault(_array_name(path), array)
+        if first is not array and not np.array_equal(first, array):
+            arrays[jax.tree_util.keystr(path)] = array
+    return arrays
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _storable(array: Array) -> Array:
+    """NumPy has neither random keys nor bfloat16."""
+    if _is_key(array):
+        return jax.random.key_data(array)
+    return array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array
+
+
+def _stored(arrays: _Arrays, path: Any) -> Any:
+    return arrays.get(jax.tree_util.keystr(path), arrays.get(_array_name(path)))
+
+
+def _is_state_of(arrays: _Arrays, like: Any) -> bool:
+    """Whether saved arrays are the state of the optimizer whose state is like this."""
+    if {name for name in arrays if not name.startswith((_TRAINED, "[", "."))} != _named(like).keys():
+        return False
+    return all(_is_key(x) or _stored(arrays, path).shape == x.shape for path, x in jax.tree.leaves_with_path(like))
 
 
 def _place(arrays: _Arrays, like: Any) -> Any:
-    """Named arrays as a pytree on the devices, with the structure and shardings of `like`."""
-    return jax.tree.map_with_path(lambda path, leaf: _to_devices(arrays[_array_name(path)], leaf.sharding), like)
+    """Named arrays as a pytree on the devices, with the structure, dtypes and shardings of `like`."""
+
+    def place(path: Any, leaf: Any) -> Array:
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(_to_devices(_stored(arrays, path), leaf.sharding))
+        return _to_devices(np.asarray(_stored(arrays, path), leaf.dtype), leaf.sharding)
+
+    return jax.tree.map_with_path(place, like)
 
 
 def check_weights(config: Config, weights: _Arrays) -> None:
@@ -2405,38 +2519,49 @@ def _check_model(checkpoint: Checkpoint) -> None:
 
 
 def save_checkpoint(folder: Path | str, checkpoint: Checkpoint) -> None:
-    """Write the files, and then the marker that vouches for them. This needs no atomic rename of a folder."""
+    """Save into a new or empty folder, or over another checkpoint."""
     folder = Path(folder)
-    groups = {"weights.npz": checkpoint.weights, "moments.npz": checkpoint.moments}
+    others = {path.name for path in folder.glob("*")} - set(_OWN_FILES)
+    if others and not (folder / _MARKER).exists() and not re.fullmatch(r"step_\d{6,}", folder.name):
+        raise UserError(f"{folder} holds {min(others)}, and is no checkpoint; choose another folder")
     for name, array in (checkpoint.weights | checkpoint.moments).items():
-        if not np.isfinite(array).all():
+        if array.ndim and not np.isfinite(array).all():  # a lone number may be infinite, such as a best loss so far
             raise UserError(f"{name} is no longer finite, so {folder} was not written. Lower the learning rates.")
-    if others := {path.name.removesuffix(".partial") for path in folder.glob("*")} - {*groups, _MARKER, _TOKENIZER}:
-        raise UserError(f"{folder} holds {min(others)}, which a checkpoint would replace; choose another folder")
-    model = _describe_model(checkpoint)
-    _remove_checkpoint(folder)
-    folder.mkdir(parents=True)
+    # The files take their names only when all are whole, the marker last. This needs no atomic rename of a folder.
+    new = {name: folder / f"{name}.new" for name in _FILES}
+    _remove_files(folder, [path.name for path in new.values()])  # left by a save that was killed
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        for name, arrays in groups.items():
-            if arrays:
-                with write_atomically(folder / name) as file:
-                    np.savez(file, allow_pickle=False, **arrays)
-        with write_atomically(folder / _TOKENIZER) as file:
-            file.write(checkpoint.tokenizer.serialize())
-        record = {
-            "format": _CHECKPOINT_FORMAT,
-            "config": asdict(checkpoint.config),
-            "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
-            "run": {key: value for key, value in checkpoint.run.items() if key != "loaded"},
-            "model": model,
-            "tokenizer": checkpoint.tokenizer.fingerprint,
-            "files": {name: _npz_fingerprint(folder / name) for name, arrays in groups.items() if arrays},
-        }
-        with write_atomically(folder / _MARKER) as file:
-            file.write(msgpack.packb(record | {"checksum": _digest(msgpack.packb(record))}))
+        _write_checkpoint(new, checkpoint)
     except UserError:
-        _remove_checkpoint(folder)  # give a full disk its space back
+        _remove_files(folder, [path.name for path in new.values()])  # give a full disk its space back
         raise
+    for name in _FILES:
+        (folder / name).unlink(missing_ok=True)
+    for name in reversed(_FILES):
+        if new[name].exists():
+            new[name].replace(folder / name)
+
+
+def _write_checkpoint(paths: dict[str, Path], checkpoint: Checkpoint) -> None:
+    groups = {"weights.npz": checkpoint.weights, "moments.npz": checkpoint.moments}
+    groups = {name: arrays for name, arrays in groups.items() if arrays}
+    for name, arrays in groups.items():
+        with write_atomically(paths[name]) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+    with write_atomically(paths[_TOKENIZER]) as file:
+        file.write(checkpoint.tokenizer.serialize())
+    record = {
+        "format": _CHECKPOINT_FORMAT,
+        "config": asdict(checkpoint.config),
+        "base": checkpoint.base._asdict() | {"rates": checkpoint.base.rates._asdict()},
+        "run": {key: value for key, value in checkpoint.run.items() if key != "loaded"},
+        "model": _describe_model(checkpoint),
+        "tokenizer": checkpoint.tokenizer.fingerprint,
+        "files": {name: _npz_fingerprint(paths[name]) for name in groups},
+    }
+    with write_atomically(paths[_MARKER]) as file:
+        file.write(msgpack.packb(record | {"checksum": _digest(msgpack.packb(record))}))
 
 
 def save_model(folder: Path | str, config: Config, tokenizer: Tokenizer, params: Params) -> None:
@@ -2457,10 +2582,17 @@ def _npz_fingerprint(path: Path) -> str:
         return _digest(repr(sorted((entry.filename, entry.CRC) for entry in archive.infolist())).encode())
 
 
+def _remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove the folder too, unless it holds others."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
 def _remove_checkpoint(folder: Path) -> None:
-    if folder.exists():
-        (folder / _MARKER).unlink(missing_ok=True)  # first, so that a half-removed one does not count
-        shutil.rmtree(folder)
+    """The marker goes first, so that a half-removed one does not count. `_rewind_folder` may have left metrics."""
+    _remove_files(folder, [*_OWN_FILES, "metrics.jsonl"])
 
 
 def _step_folders(folder: Path) -> list[Path]:
@@ -2538,7 +2670,7 @@ def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
         try:
             checkpoint = _read_checkpoint(candidate, moments)
             step, steps = checkpoint.run["step"], checkpoint.run["steps"]
-            if step < steps:
+            if step < steps and not (candidate == folder and step in checkpoint.run.get("snapshots", ())):
                 log(f"{candidate} is from an unfinished run: step {step} of {steps}")
             return checkpoint
         except (OSError, ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
@@ -2548,6 +2680,14 @@ def load_checkpoint(folder: Path | str, *, moments: bool = False) -> Checkpoint:
             log(f"{problem}. Trying the one before it.")
     problem = "holds no checkpoint" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {problem}; give the folder that a training stage wrote, such as runs/demo/sft")
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """The `run` of the newest checkpoint in a folder, without reading its weights; empty if there is none."""
+    for candidate in _checkpoint_folders(folder):
+        with contextlib.suppress(ValueError, TypeError, KeyError):  # `load_checkpoint` reports the damage
+            return _read_marker(candidate / _MARKER)["run"]
+    return {}
 
 
 def load_model(checkpoint: Checkpoint | Path | str, dtype: str | None = None) -> Model:
@@ -2567,9 +2707,9 @@ def load_model(checkpoint: Checkpoint | Path | str, dtype: str | None = None) ->
 _KEPT_CHECKPOINTS = 2
 
 
-def checkpoint_space(config: Config) -> int:
+def checkpoint_space(config: Config, snapshots: int = 0) -> int:
     """Bytes for the checkpoints kept and the one being written."""
-    return (_KEPT_CHECKPOINTS + 1) * _state_bytes(config)
+    return (_KEPT_CHECKPOINTS + 1 + snapshots) * _state_bytes(config)
 
 
 def note_changed_code(folder: Path, fingerprint: str) -> None:
@@ -2647,7 +2787,11 @@ class _Meter:
         """Wait for the newest step, and make its line."""
         if not self._pending:
             return
-        measured = {name: float(value) for name, value in jax.device_get(self._pending[0]).items()}
+        measured = {
+            "/".join([name, *map(str, index)]): float(number)  # an array is logged as NAME/0, NAME/1...
+            for name, value in jax.device_get(self._pending[0]).items()
+            for index, number in np.ndenumerate(value)
+        }
         loss, metrics, self._pending = measured["loss"], self._pending[1], None
         if self.step > 1:
             self.write_line()
@@ -2686,20 +2830,36 @@ class _Meter:
         self.line = {}
 
 
-def _remove_older(folder: Path, step: int, keep: int) -> None:
-    """Of the folders up to `step`, keep only the newest that are checkpoints."""
+def _remove_older(folder: Path, step: int, keep: int, snapshots: Sequence[int]) -> None:
+    """Of the folders up to `step`, keep only the snapshots, and the newest that are checkpoints."""
     reached = [saved for saved in _step_folders(folder) if int(saved.name[5:]) <= step]
     whole = [saved for saved in reached if (saved / _MARKER).exists()]
     for saved in set(reached) - set(whole[:keep]):
-        _remove_checkpoint(saved)
+        if int(saved.name[5:]) not in snapshots:
+            _remove_checkpoint(saved)
 
 
 def _save_step(folder: Path, checkpoint: Checkpoint) -> None:
     step = checkpoint.run["step"]
-    path = folder / f"step_{step:06d}"
-    _remove_checkpoint(path)  # a damaged one that `_rewind_folder` kept
-    save_checkpoint(path, checkpoint)
-    _remove_older(folder, step, keep=_KEPT_CHECKPOINTS)
+    save_checkpoint(folder / f"step_{step:06d}", checkpoint)
+    _remove_older(folder, step, _KEPT_CHECKPOINTS, checkpoint.run["snapshots"])
+
+
+def _describe_overfitting(folder: Path) -> str | None:
+    """A warning, if a run's validation ended over 2% above its best."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    scores = {line["step"]: line["val_bpb"] for line in lines if "val_bpb" in line}
+    if not scores:
+        return None
+    best, last = min(scores, key=scores.__getitem__), max(scores)
+    if scores[last] <= 1.02 * scores[best]:
+        return None
+    snapshot = folder / f"step_{best:06d}"
+    other = f"use {snapshot}" if (snapshot / _MARKER).exists() else "keep earlier models with --snapshot-every"
+    return (
+        f"the model has overfitted: validation was best at step {best}, with {scores[best]:.4f} bits per byte, and "
+        f"ended at {scores[last]:.4f}. Add data, train again with --num-iterations {best}, or {other}"
+    )
 
 
 @contextlib.contextmanager
@@ -2750,6 +2910,14 @@ def _rewind_folder(folder: Path, step: int, needed: int, overwrite: bool) -> Non
                 shutil.copyfile(folder / "metrics.jsonl", saved / "metrics.jsonl")
 
 
+def _without_rates(parent: Checkpoint | None) -> Checkpoint | None:
+    """A state from `optax.inject_hyperparams` is not passed on, since its rates would win over the next stage's."""
+    if parent and any(name.startswith("hyperparams.") for name in parent.moments):
+        log("note: the checkpoint's optimizer state holds its own rates, so this stage starts without it")
+        return parent._replace(moments={})
+    return parent
+
+
 def _architecture(config: Config) -> dict[str, Any]:
     """For comparing recipes: the fields that have defaults. The others are there as --depth and so on."""
     return {f"the model's {f.name}": getattr(config, f.name) for f in fields(Config) if f.default is not MISSING}
@@ -2766,6 +2934,7 @@ class Run:
             run.note(val_bpb=...)
 
     Steps are counted from 0 in the loop. In files and messages, step N is the state after N updates.
+    The loop may `break`, on every host at once. The run then ends at the last step that it recorded.
     """
 
     def __init__(
@@ -2824,25 +2993,38 @@ class Run:
         return _earlier_length(self, self._resumed) or steps
 
     def start(
-        self, config: Config, tokenizer: Tokenizer, base: Base, devices: Devices, layout: Layout, steps: int
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        base: Base,
+        devices: Devices,
+        layout: Layout,
+        steps: int,
+        rates: Rates | None = None,
     ) -> State:
         """The state to train from: this run's newest checkpoint, or else the parent's, or else fresh weights."""
         self._config, self._tokenizer, self._base, self._devices = config, tokenizer, base, devices
-        self._steps = steps
         fresh: dict[str, Any] = {"stage": self._stage, "step": 0, "steps": steps, "line": {}, "seconds": 0.0}
-        resumed = {"id": os.urandom(8).hex()} | (self._resumed.run if self._resumed else fresh)
+        resumed: dict[str, Any] = {"id": os.urandom(8).hex()} | (self._resumed.run if self._resumed else fresh)
         self._id = resumed["id"]  # by which a tracker knows the run again
-        check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
+        if resumed["step"] < resumed["steps"]:  # one that has ended may have done so early
+            check_same_recipe(self._folder, {"the step count": resumed["steps"]}, {"the step count": steps})
+        self._steps = steps = resumed["steps"]
+        # Snapshots are recorded, so that they stay even if the run resumes without the flag.
+        every = getattr(self._args, "snapshot_every", None) or steps + 1
+        planned = [step for step in range(every, steps, every) if step > resumed["step"]]
+        self._snapshots = [step for step in resumed.get("snapshots", ()) if step <= resumed["step"]] + planned
         self._meter = _Meter(resumed, math.prod(layout.shape), flops_per_token(config), devices.peak_flops)
         log(f"{self._stage}: {steps:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
         self._makes_base = bool(self._architecture) or _is_earliest_pretrain_py(self._stage, self._resumed)
         if self.step:
             log(f"resuming from step {self.step}")
-        state = make_state(config, devices, self._resumed or self._parent, self._args.seed)
+        self._state = make_state(config, devices, self._resumed or _without_rates(self._parent), self._args.seed, rates)
         self._resumed = self._parent = None
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
-            _rewind_folder(self._folder, self.step, checkpoint_space(config), self._args.overwrite)
+            space = checkpoint_space(config, len(self._snapshots))
+            _rewind_folder(self._folder, self.step, space, self._args.overwrite)
             self._meter.open(self._folder / "metrics.jsonl")
             self._cleanup.callback(self._meter.close)
             if self._trackers:
@@ -2852,7 +3034,7 @@ class Run:
         # Another thread writes checkpoints. Each holds the probe, which is made now so that it delays no save.
         self._saver = self._cleanup.enter_context(ThreadPoolExecutor(1))
         self._saving: Future[Any] = self._saver.submit(lambda: is_first_host() and _probe(config))
-        return state
+        return self._state
 
     @property
     def step(self) -> int:
@@ -2869,12 +3051,14 @@ class Run:
     def record(self, state: State, loss: Array | dict[str, Array], **metrics: float) -> None:
         """Log the step just taken, save if it is time, and stop if told to. `loss` is what the train step gave."""
         self._meter.add(loss if isinstance(loss, dict) else {"loss": loss}, metrics)
+        self._state = state
         if self._saving.done():
             self._saving.result()  # raises its error, if it had one
         overdue = time.monotonic() - self._saved_at >= 60 * self._args.save_minutes
         stop, overdue = on_any_host(bool(self._signals), overdue)
         every = self._args.save_every
-        if stop or overdue or self.step == self._steps or (every > 0 and self.step % every == 0):
+        is_due = self.step in self._snapshots or (every > 0 and self.step % every == 0)
+        if stop or overdue or is_due or self.step == self._steps:
             self._save(state, wait=stop or self.step == self._steps)
         if stop:
             self._stop()
@@ -2888,17 +3072,20 @@ class Run:
 
     def note(self, **metrics: Any) -> None:
         """Add the results of an evaluation to the newest step's line."""
+        self._meter.settle()
         self._meter.line |= metrics
         for name, value in metrics.items():
             shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
             log(f"step {self.step}: {name}{shown}")
         self._meter.restart_clock()
 
-    def model(self, state: State) -> Model:
+    def model(self, state: State, *, on_policy: bool = False) -> Model:
+        """The model to evaluate. With `on_policy` it has the weights being trained, whatever `_model_weights` says."""
+        self._meter.settle()
         devices = self._devices
         if devices.memory:  # generation has only what the state leaves free
             devices = replace(devices, memory=max(1, devices.memory - _state_bytes(self._config) // devices.count))
-        return make_model(self._config, self._tokenizer, devices, state.params)
+        return make_model(self._config, self._tokenizer, devices, state.params if on_policy else _model_weights(state))
 
     def _stop(self) -> NoReturn:
         self._meter.write_line()
@@ -2910,9 +3097,13 @@ class Run:
         meter.settle()
         self._saving.result()
         # Nothing resumes from the last step, and only a base model's optimizer state passes on to another stage.
-        weights = _host_arrays(state.params)
+        weights = _model_weights(state)
         optimizer_state = _host_arrays(state.moments) if self.step < self._steps or self._makes_base else {}
+        if optimizer_state and weights is not state.params:
+            optimizer_state |= {_TRAINED + name: array for name, array in _host_arrays(state.params).items()}
+        weights = _host_arrays(weights)
         run = {"stage": self._stage, "step": self.step, "steps": self._steps, "recipe": self._recipe, "id": self._id}
+        run |= {"snapshots": self._snapshots}
         run |= {"rules": self._rules, "code": code_fingerprint(), "line": dict(meter.line), "seconds": meter.seconds}
         if is_first_host():
             meter.make_safe()
@@ -2925,16 +3116,31 @@ class Run:
 
     def __exit__(self, error: object, *_: object) -> None:
         with self._cleanup:
+            if error is None and self.step < self._steps:
+                self._end_early()
             if error is None and is_first_host():
-                summary = {"stage": self._stage, "steps": self._steps, "tokens": self._meter.tokens}
-                summary |= {"seconds": self._meter.seconds, "devices": str(self._devices)}
-                summary |= {"config": asdict(self._config), "params": count_params(self._config)}
-                summary |= {"flags": _flags(self._args), "seed": self._args.seed, "source": code_fingerprint()}
-                summary |= {"jax": jax.__version__, "last": self._meter.line}
-                self._meter.write_line()
-                _remove_older(self._folder, self._steps, keep=1)
-                write_json(self._folder / "summary.json", summary)
-                log(f"{self._stage}: finished; the model is in {self._folder}")
+                self._finish()
+
+    def _end_early(self) -> None:
+        if not self.step or self._state.params["lm_head"].is_deleted():  # the train step consumes its state
+            raise UserError("the loop ended on a step that it had not recorded; `break` after `run.record`")
+        log(f"{self._stage}: ended early, at step {self.step:,} of {self._steps:,}")
+        self._steps = self.step
+        self._save(self._state, wait=True)
+
+    def _finish(self) -> None:
+        summary = {"stage": self._stage, "steps": self._steps, "tokens": self._meter.tokens}
+        summary |= {"seconds": self._meter.seconds, "devices": str(self._devices)}
+        summary |= {"config": asdict(self._config), "params": count_params(self._config)}
+        summary |= {"flags": _flags(self._args), "seed": self._args.seed, "source": code_fingerprint()}
+        summary |= {"jax": jax.__version__, "last": self._meter.line}
+        self._meter.write_line()
+        _remove_older(self._folder, self._steps, 1, self._snapshots)
+        if warning := _describe_overfitting(self._folder):
+            log(f"warning: {warning}")
+            summary["warning"] = warning
+        write_json(self._folder / "summary.json", summary)
+        log(f"{self._stage}: finished; the model is in {self._folder}")
 
 
 # ======================================================================================================================
@@ -4005,6 +4211,13 @@ def load_mixture(
         train += rows * source.repeat
     if not train and val_sources:
         raise UserError("every prompt of --data is also in --val-data, which leaves nothing to train on")
+    if not val_sources or any(parse_source(source).name not in TASK_NAMES for source in val_sources):
+        trained = set(map(prompt_key, {id(row): row for row in train}.values()))  # one source may hold another's
+        count, val = len(val), [row for row in val if prompt_key(row) not in trained]
+        if count > len(val):
+            log(f"{count - len(val):,} conversations are left out of validation, as another source trains on them")
+        if count and not val:
+            raise UserError("every prompt for validation is also trained on; give other --val-data")
     if not val or not train:
         raise UserError(
             "there is only one prompt, so none can be held out for validation; add more, or give --val-data"
@@ -4172,7 +4385,7 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     parser.flag("--num-iterations", at_least(1), None, "optimizer steps (default: the stage's recipe)")
     for group in ("embedding", "unembedding", "matrix", "scalar"):
         parser.flag(f"--{group}-lr", at_least(0, float), None, "before scaling (default: the stage's recipe)")
-    parser.flag("--seed", at_least(0), 0, "for initial weights, data order and sampling")
+    parser.add_argument("--seed", type=at_least(0), default=0, help="for weights, data order and sampling (default: 0)")
 
     # The rest may change when a run resumes.
     flag, switch = functools.partial(parser.flag, recipe=False), functools.partial(parser.switch, recipe=False)
@@ -4187,6 +4400,7 @@ def training_parser(description: str | None, *, eval_every: int) -> Parser:
     switch("--plain-xla", "on a GPU, compile with XLA's own defaults")
     flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
     flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
+    flag("--snapshot-every", at_least(0), 0, "steps between checkpoints that are kept for good; 0 for none")
     flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
     flag("--wandb", str, None, "also send the metrics to this Weights & Biases project", metavar="PROJECT")
     switch("--tensorboard", "also write the metrics to OUT/tensorboard")

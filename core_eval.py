@@ -185,18 +185,22 @@ def _likeliest(scores: Sequence[Score]) -> int:
     return min(range(len(scores)), key=lambda index: scores[index].loss)
 
 
-def core_verdicts(scorer: Scorer, name: str, bundle: Path | None = None, max_rows: int | None = None) -> list[Verdict]:
+def core_verdicts(
+    scorer: Scorer, name: str, bundle: Path | str | None = None, max_rows: int | None = None
+) -> list[Verdict]:
     """Grade the rows of one of `CORE_TASKS`, in their shuffled order. Examples come from all rows, whatever the cap."""
 
     def crop(option: Option) -> Option:
         excess = max(0, len(option.tokens) - scorer.limit) if scorer.limit else 0
         return Option(option.tokens[excess:], max(1, option.start - excess))
 
-    questions = _read_questions(_task_file(name, bundle))
+    questions = _read_questions(_task_file(name, Path(bundle) if bundle else None))
     build = functools.partial(_options, scorer, _CORE[name], questions)
     whole = list(common.parallel_map(build, range(len(questions))[:max_rows]))
     rows = [[crop(option) for option in options] for options in whole]
     scored = scorer.score([[option for option in options if option.start < len(option.tokens)] for options in rows])
+    if any(math.isnan(score.loss) for scores in scored for score in scores):
+        raise common.UserError(f"the model gave a loss of NaN on {name}, so it has no score; check its weights")
     verdicts = []
     for index, (options, found) in enumerate(zip(rows, map(iter, scored), strict=True)):
         scores = [next(found) if start < len(tokens) else Score(math.nan, False) for tokens, start in options]

@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         steps = run.length(args.num_iterations or math.ceil(len(rows) / layout.rows))
         log(f"data: {len(rows):,} rows; {steps * layout.rows / len(rows):.2f} epochs")
 
-        state = run.start(config, tokenizer, base, devices, layout, steps)
+        state = run.start(config, tokenizer, base, devices, layout, steps, rates)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         for step in run.steps():
             if run.due(args.eval_every):

@@ -1,6 +1,7 @@
 """Pretrain a base model on token files. Depth alone sets the width, the batch, the steps, the rates and the decay.
 
 python pretrain.py --data runs/gpu/tokens --out runs/gpu/base --depth 12
+python pretrain.py --data runs/web/tokens:0.7 runs/code/tokens:0.3 --out runs/mix/base --depth 12
 python pretrain.py --depth 24 --target-param-data-ratio 8 --dry-run --target v6e-8
 python pretrain.py --import-nanochat downloads/nanochat-d32 --out runs/imported
 """
@@ -10,10 +11,14 @@ import functools
 import itertools
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import common
 from common import Config, Row, UserError, log
@@ -81,23 +86,55 @@ def _schedule(args: argparse.Namespace, plan: _Plan, step: int) -> common.Schedu
     return common.Schedule(multiplier, momentum, weight_decay)
 
 
-def _batches(
-    corpus: common.Corpus, packing: str, layout: common.Layout, seed: int, first: int, refill: int | None = None
-) -> Iterator[list[Row]]:
-    """The rows of each step from `first` on. A row is a list of pieces of documents, to be laid end to end.
+class _Source(NamedTuple):
+    """A tokens folder of --data."""
 
-    They depend on nothing but the step, so a resumed run gets the same.
-    """
+    name: str
+    corpus: common.Corpus
+    share: float  # of the rows
+    start: int = 0  # how many tokens of it the run that --from names had read
+
+
+def _rows(corpus: common.Corpus, packing: str, length: int, seed: int, first: int, refill: int | None) -> Iterator[Row]:
+    """The endless rows of a corpus, from row `first` on. A row is a list of pieces of documents, laid end to end."""
     if packing == "keep":  # cut the corpus into stretches of one context, and take them in a shuffled order
-        stretches = math.ceil(corpus.size / layout.length)
-        for step in itertools.count(first):
-            yield [corpus.window(index, layout.length) for index in common.draw(stretches, layout.rows, step, seed)]
+        stretches = math.ceil(corpus.size / length)
+        for row in itertools.count(first):
+            [index] = common.draw(stretches, 1, row, seed)
+            yield corpus.window(index, length)
     else:  # fill each row with whole documents, and crop the last one to fit, as nanochat does
         documents = itertools.chain.from_iterable(itertools.repeat(corpus))
-        packed = common.best_fit(documents, layout.length + 1, crop=True, refill=refill)
-        rows = itertools.islice(packed, first * layout.rows, None)
-        while True:
-            yield list(itertools.islice(rows, layout.rows))
+        yield from itertools.islice(common.best_fit(documents, length + 1, crop=True, refill=refill), first, None)
+
+
+def _divide(rows: int, shares: Sequence[float]) -> list[int]:
+    """How many of a run's first `rows` rows each source gives. No count falls as `rows` grows."""
+    counts: list[int] = []
+    for at, share in enumerate(shares):
+        counts.append(int((rows - sum(counts)) * (share / sum(shares[at:]))))
+    return counts
+
+
+def _batches(
+    sources: list[_Source], packing: str, layout: common.Layout, seed: int, first: int, refill: int | None = None
+) -> Iterator[list[Row]]:
+    """The rows of each step from `first` on. They depend on nothing but the step, so a resumed run gets the same."""
+    shares = [source.share for source in sources]
+    streams = [
+        _rows(source.corpus, packing, layout.length, seed, source.start // layout.length + count, refill)
+        for source, count in zip(sources, _divide(first * layout.rows, shares), strict=True)
+    ]
+    for step in itertools.count(first):
+        counts = np.subtract(_divide((step + 1) * layout.rows, shares), _divide(step * layout.rows, shares))
+        yield [next(stream) for stream, count in zip(streams, counts, strict=True) for _ in range(count)]
+
+
+def _validate(model: common.Model, sources: list[_Source], val: list[list[Row]], layout: common.Layout) -> dict:
+    """Bits per byte. That of a mixture is the mean of its sources', by their shares."""
+    scores = [common.bits_per_byte(model, rows, layout) for rows in val]
+    mean = sum(source.share * score for source, score in zip(sources, scores, strict=True))
+    by_source = {f"val_bpb/{source.name}": score for source, score in zip(sources, scores, strict=True)}
+    return {"val_bpb": mean} | (by_source if len(sources) > 1 else {})
 
 
 def _samples(model: common.Model) -> list[str]:
@@ -112,16 +149,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.import_nanochat:
         return common.load_tool("import_nanochat", "--import-nanochat").run(args)
     common.start_jax(None if args.target else args)  # a dry run for absent chips joins no other hosts
-    corpus = common.Corpus(args.data, "train") if args.data else None  # a dry run needs none
+    sources = _open_sources(args.data or [])  # a dry run needs none
+    tokenizer = sources[0].corpus.tokenizer if sources else None
     parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
-    if corpus:
-        _check_tokenizer(args, corpus.tokenizer, parent)
+    if tokenizer:
+        _check_tokenizer(args, tokenizer, parent)
 
     if parent:
         config, default_rates = _inherit_shape(args, parent.config), parent.base.rates
+        _inherit_flags(args, parent, sources)
         args.total_batch_size = args.total_batch_size or common.round_up(parent.base.total_batch_size, config.context)
     else:
-        config = _new_shape(args, corpus.tokenizer.vocab_size if corpus else args.vocab_size)
+        config = _new_shape(args, tokenizer.vocab_size if tokenizer else args.vocab_size)
         default_rates = common.Rates().suited_to(config)
     plan = _plan(args, config)
     # The checkpoint keeps these settings, for the chat stages to inherit.
@@ -134,29 +173,77 @@ def main(argv: Sequence[str] | None = None) -> None:
     layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size", config)
     if args.json:
         return _print_json(config, plan)
-    if args.dry_run or not corpus:
-        return _dry_run(config, devices, rates, layout, plan)
+    if args.dry_run or not tokenizer:
+        return _dry_run(args, config, devices, rates, layout, plan)
 
-    val, val_tokens = common.Corpus(args.data, "val"), args.eval_tokens or common.default_eval_tokens(config.context)
-    with common.Run(args, "pretrain", parent, corpus.fingerprint, config) as run:
+    val_corpora = [common.Corpus(source.name, "val") for source in sources]
+    val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
+    with common.Run(args, "pretrain", parent, _fingerprint(sources), config) as run:
         # Cropping reads 128 documents at a time. A run from an earlier release keeps its 1, and so its order of data.
         refill = run.rule("refill", 128, formerly=1)
-        val_rows = val.first_rows(val_tokens, config.context, args.packing, refill)
+        sources = _carry_on(run, sources, parent)
+        val = [corpus.first_rows(val_tokens, config.context, args.packing, refill) for corpus in val_corpora]
         log(_describe_plan(config, plan))
-        log(_describe_data(corpus, args.packing, config.context, plan.steps * plan.total_batch_size))
-        state = run.start(config, corpus.tokenizer, settings, devices, layout, plan.steps)  # fresh, or resumed
+        for source in sources:
+            log(_describe_data(source, args.packing, config.context, plan.steps * plan.total_batch_size))
+        state = run.start(config, tokenizer, settings, devices, layout, plan.steps, rates)  # fresh, or resumed
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
-        batches = _batches(corpus, args.packing, layout, args.seed, run.step, refill)
+        batches = _batches(sources, args.packing, layout, args.seed, run.step, refill)
         for step in run.steps():
             if run.due(args.eval_every):
-                run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
+                run.note(**_validate(run.model(state), sources, val, layout))
             if run.due(args.sample_every):
                 run.note(samples=_samples(run.model(state)))
             batch = common.make_batch(devices, next(batches), layout.shape)
             state, metrics = train_step(state, batch, _schedule(args, plan, step))
             run.record(state, metrics)  # logs the step, and saves when it is time
         model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=_samples(model))
+        run.note(**_validate(model, sources, val, layout), samples=_samples(model))
+
+
+# ---- The data, and where a parent left it
+
+
+def _open_sources(texts: Sequence[str]) -> list[_Source]:
+    """Each text is FOLDER or FOLDER:WEIGHT. With no weights, the folders are mixed by their sizes."""
+    sources = []
+    for text in texts:
+        found = None if Path(text).exists() else re.fullmatch(r"(.+):(\d*\.?\d+)", text)
+        name, weight = found.groups() if found else (text, "nan")
+        sources.append(_Source(name, common.Corpus(name, "train"), float(weight)))
+    if all(math.isnan(source.share) for source in sources):
+        sources = [source._replace(share=source.corpus.size) for source in sources]
+    if not all(source.share > 0 for source in sources):
+        raise UserError("give every folder of --data a weight above 0, as in web:0.7 code:0.3, or give none")
+    for one, other in itertools.combinations(sources, 2):
+        if one.corpus.fingerprint == other.corpus.fingerprint:
+            raise UserError(f"{one.name} and {other.name} hold the same tokens; give them once")
+        if one.corpus.tokenizer.fingerprint != other.corpus.tokenizer.fingerprint:
+            raise UserError(f"{other.name} has another tokenizer; make it with tok.py --tokenizer {one.name}")
+    total = sum(source.share for source in sources)
+    return [source._replace(share=source.share / total) for source in sources]
+
+
+def _fingerprint(sources: list[_Source]) -> str:
+    return " ".join(source.corpus.fingerprint + f":{source.share:g}" * (len(sources) > 1) for source in sources)
+
+
+def _tokens_read(parent: common.Checkpoint | None) -> Counter[str]:
+    """How far a pretraining run and its own parents had got in each corpus, by its fingerprint."""
+    if not parent or parent.run.get("stage") != "pretrain":
+        return Counter()
+    rules, context = parent.run.get("rules", {}), parent.config.context
+    shares = rules.get("shares") or {parent.run["recipe"]["the data"]: 1.0}
+    rows = _divide(parent.run["step"] * parent.base.total_batch_size // context, list(shares.values()))
+    return Counter(rules.get("starts")) + Counter({key: n * context for key, n in zip(shares, rows, strict=True)})
+
+
+def _carry_on(run: common.Run, sources: list[_Source], parent: common.Checkpoint | None) -> list[_Source]:
+    """Start each source where the parent left it, and record what a branch of this run will need to do the same."""
+    shares = {source.corpus.fingerprint: source.share for source in sources}
+    run.rule("shares", shares, formerly=shares)
+    starts = run.rule("starts", _tokens_read(parent), formerly={})
+    return [source._replace(start=starts.get(source.corpus.fingerprint, 0)) for source in sources]
 
 
 # ---- What a run says of itself
@@ -176,15 +263,20 @@ def _describe_plan(config: Config, plan: _Plan) -> str:
     )
 
 
-def _describe_data(corpus: common.Corpus, packing: str, length: int, tokens: int) -> str:
+def _describe_data(source: _Source, packing: str, length: int, tokens: int) -> str:
+    name, corpus, share, start = source
     kept = 1.0
     if packing == "crop":  # judged by the first 20,000 documents
         sample = list(itertools.islice(corpus, 20_000))
         rows = common.best_fit(sample, length + 1, crop=True)
         packed = sum(len(piece.tokens) for row in rows for piece in row)
         kept = packed / sum(len(document.tokens) for document in sample)
-    epochs = tokens / (kept * corpus.size)
-    return f"data: {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; {epochs:.2f} epochs"
+    epoch = kept * corpus.size
+    return (
+        f"data: {name} has {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; "
+        f"{share * tokens / epoch:.2f} epochs, or {share * tokens:,.0f} tokens"
+        + (f", after the {start / epoch:.2f} epochs that --from had read" if start else "")
+    )
 
 
 def _print_json(config: Config, plan: _Plan) -> None:
@@ -192,13 +284,21 @@ def _print_json(config: Config, plan: _Plan) -> None:
     print(json.dumps(vars(config) | sizes | plan._asdict()))
 
 
-def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layout: common.Layout, plan: _Plan) -> None:
+def _dry_run(
+    args: argparse.Namespace,
+    config: Config,
+    devices: common.Devices,
+    rates: common.Rates,
+    layout: common.Layout,
+    plan: _Plan,
+) -> None:
     sizes = {"the width": config.width, "the head size": config.head_dim, "the context": config.context}
     sizes |= {"the key/value width": config.kv_heads * config.head_dim, "the vocabulary": config.vocab_size}
     unit = 128 if "v5" in devices.kind else 256
     padded = [f"{name} from {size} to {common.round_up(size, unit)}" for name, size in sizes.items() if size % unit]
     print(_describe_plan(config, plan))
-    disk, tokens = common.checkpoint_space(config) / 1e9, plan.steps * plan.total_batch_size
+    snapshots = (plan.steps - 1) // (args.snapshot_every or plan.steps)
+    disk, tokens = common.checkpoint_space(config, snapshots) / 1e9, plan.steps * plan.total_batch_size
     print(f"disk: {disk:.2f} GB for checkpoints while training, and {2 * tokens / 1e9:.2f} GB for one epoch of tokens")
     if devices.platform != "gpu":
         print(f"padding: a TPU's matrix unit of {unit} x {unit} pads {', '.join(padded) or 'nothing'}")
@@ -217,6 +317,7 @@ def _dry_run(config: Config, devices: common.Devices, rates: common.Rates, layou
 
 # The defaults of a new model. With --from, the parent's shape takes their place.
 _SHAPE = {"depth": 20, "aspect_ratio": 64, "head_dim": 128, "max_seq_len": 2048, "window_pattern": "SSSL"}
+_INHERITED = {"weight_decay": 0.28, "packing": "keep", "seed": 0}  # with --from, the parent's are the defaults
 _PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --without can drop
 # Every number in Config that has a default gets a flag, and so does one that you add.
 _NUMBERS: dict[str, Any] = {
@@ -236,10 +337,10 @@ _ABOUT = {
 
 def _check_tokenizer(args: argparse.Namespace, tokenizer: common.Tokenizer, parent: common.Checkpoint | None) -> None:
     if args.portable and tokenizer.pattern != common.PORTABLE_PATTERN:
-        raise UserError(f"--portable needs tokens from tok.py --portable, and those in {args.data} are not")
+        raise UserError(f"--portable needs tokens from tok.py --portable, and those in {args.data[0]} are not")
     if parent and tokenizer.fingerprint != parent.tokenizer.fingerprint:
-        cure = f"run tok.py with --tokenizer {args.parent}/step_*/tokenizer.tiktoken"
-        raise UserError(f"{args.data} was made with another tokenizer than the model's; {cure}")
+        cure = f"run tok.py with --tokenizer {args.parent}"
+        raise UserError(f"{args.data[0]} was made with another tokenizer than the model's; {cure}")
 
 
 def _with_architecture(args: argparse.Namespace, config: Config) -> Config:
@@ -273,6 +374,26 @@ def _inherit_shape(args: argparse.Namespace, parent: Config) -> Config:
     return config
 
 
+def _inherit_flags(args: argparse.Namespace, parent: common.Checkpoint, sources: list[_Source]) -> None:
+    """Flags left out take the parent's values, or those with which this run began."""
+    theirs = parent.run["recipe"] if parent.run.get("stage") == "pretrain" else {}
+    begun = common.read_run(args.out).get("recipe") if args.out and not args.overwrite else None
+    flags = {f"--{name.replace('_', '-')}": name for name in _INHERITED}
+    for flag, name in flags.items():
+        if getattr(args, name) is None:
+            setattr(args, name, (begun or theirs).get(flag, _INHERITED[name]))
+    same = [f"{flag} {getattr(args, name)}" for flag, name in flags.items() if getattr(args, name) == theirs.get(flag)]
+    inherited = ["the weights", *["the optimizer state"] * bool(parent.moments), *same]
+    log(
+        f"from {args.parent}: {', '.join(inherited)}, and the batch and rates that no flag sets. "
+        "Warm-up and the other schedules start again"
+    )
+    order = theirs.get("--seed"), theirs.get("--packing"), parent.config.context
+    is_reordered = order != (args.seed, args.packing, args.max_seq_len or parent.config.context)
+    if is_reordered and any(source.corpus.fingerprint in _tokens_read(parent) for source in sources):
+        log("note: with another --seed, --packing or context than --from's, tokens that it has read will come again")
+
+
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.training_parser(__doc__, eval_every=250)
     count, amount = common.at_least(1), common.at_least(0, float)
@@ -285,16 +406,17 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
     parser.flag("--target-param-data-ratio", common.at_least(0.001, float), 12.0, "tokens to train on, per parameter")
     parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
-    parser.flag("--weight-decay", amount, 0.28, "of the layers' matrices, before scaling")
+    parser.flag("--weight-decay", amount, None, "of the layers' matrices, before scaling (default: 0.28)")
     parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
     parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
     parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
-    about = "keep every token, or crop documents as nanochat does"
-    parser.flag("--packing", str, "keep", about, choices=["keep", "crop"])
+    about = "keep every token, or crop documents as nanochat does (default: keep)"
+    parser.flag("--packing", str, None, about, choices=["keep", "crop"])
+    parser.set_defaults(seed=None)
 
     # recipe=False: a run that resumes does not compare these flags. It compares the tokens and the Config themselves.
     flag, switch = functools.partial(parser.flag, recipe=False), functools.partial(parser.switch, recipe=False)
-    flag("--data", Path, None, "a tokens folder from tok.py")
+    flag("--data", str, None, "a tokens folder from tok.py, or several as FOLDER:WEIGHT", nargs="+", metavar="FOLDER")
     flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
     switch("--portable", "leave out all of those, and short windows, so that transformers and llama.cpp can run it")
     for name, default in _NUMBERS.items():
@@ -332,7 +454,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     if max(args.warmdown_ratio, args.final_lr_frac) > 1:
         parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
     if not args.parent:
-        vars(args).update({name: default for name, default in _SHAPE.items() if getattr(args, name) is None})
+        vars(args).update({name: value for name, value in (_SHAPE | _INHERITED).items() if getattr(args, name) is None})
     return args
 
 

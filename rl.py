@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             found |= {"val_reward": float(np.mean(rewards))} if function else {}
             return found | ({"keep_bpb": common.bits_per_byte(model, keep_val, layout)} if keep_val else {})
 
-        state = run.start(config, tokenizer, base, devices, layout, steps)
+        state = run.start(config, tokenizer, base, devices, layout, steps, rates)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         if run.step == 0:
             run.note(**{f"initial_{name}": value for name, value in evaluate(state).items()})
@@ -134,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.note(**evaluate(state))
             problems = [train[index] for index in common.draw(len(train), args.examples_per_step, step, args.seed)]
             seeded = sampling._replace(seed=(args.seed, step))
-            rollouts = _roll_out(run.model(state), judge, problems, seeded, args.num_samples)
+            rollouts = _roll_out(run.model(state, on_policy=True), judge, problems, seeded, args.num_samples)
             rows = [row for rollout in rollouts for row in _rollout_rows(*rollout)]
             rows += [keep[index] for index in common.draw(len(keep), replayed, step, args.seed)]
             batch = common.make_batch(devices, rows, layout.shape)

@@ -312,6 +312,16 @@ review_keep() {
     fi
 }
 
+# What these stages wrote, and nothing that a user has put beside it.
+discard() {
+    local name
+    for name in "$@"; do
+        rm -f "$RUN/$name"/step_[0-9]*/{checkpoint.msgpack,tokenizer.tiktoken,weights.npz,moments.npz}{,.new}{,.partial}
+        rm -f "$RUN/$name"/{step_[0-9]*/metrics.jsonl,metrics.jsonl,summary.json,eval.json}
+        rmdir "$RUN/$name"/step_[0-9]* 2>/dev/null || true
+    done
+}
+
 prepare() {
     if [ "$PRESET" != demo ] && [ "$PRESET" != own ]; then # a failed download should cost no training time
         title "Fetching every stage's data"
@@ -327,7 +337,7 @@ prepare() {
     [ "${FRESH:-0}" = 0 ] || TOK_FLAGS="--overwrite ${TOK_FLAGS:-}"
     train_stage tok "$TOK ${TOK_FLAGS:-}" --out "$RUN/tokens"
     if [ "${FRESH:-0}" != 0 ]; then # every stage at once, so that none is left over to refuse its new parent
-        rm -rf "$RUN"/{base,mid,sft,rl}/{step_[0-9]*,metrics.jsonl,summary.json,eval.json}
+        discard base mid sft rl
         record_flags
         echo "The earlier run is discarded. If this one stops, carry on without FRESH=1." >&2
     fi

@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         log(f"data: {steps * rows / len(examples):.2f} epochs; rows are padded to one of {lengths}")
 
-        state = run.start(config, tokenizer, base, devices, layout, steps)
+        state = run.start(config, tokenizer, base, devices, layout, steps, rates)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         for step in run.steps():
             if run.due(args.eval_every):

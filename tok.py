@@ -176,20 +176,28 @@ def _count_pieces(texts: list[str]) -> pa.Table:
     return pa.Table.from_struct_array(pieces.value_counts())
 
 
+# The checksums of nanochat's pattern and the portable one, so that an edited pattern is not taken for either.
+_SPLITS_AT_SPACES = (347274637, 2364510203)
+
+
 def _count_words(texts: Iterable[str], pattern: str = common.SPLIT_PATTERN) -> Counter[str]:
     """How often the split pattern gives each word.
 
-    The pattern is slow, but it always starts a new word at a space that follows a visible character. So the text is
-    first cut there, with NumPy, and the pattern runs just once on each distinct piece.
+    Patterns are slow, but ours always start a new word at a space that follows a visible character. So for them the
+    text is first cut there, with NumPy, and the pattern runs just once on each distinct piece.
     """
-    split = regex.compile(pattern).findall
+    compiled = regex.compile(pattern)
     words: Counter[str] = Counter()
     for group in _groups(texts, 100_000_000):
+        if zlib.crc32(pattern.encode()) not in _SPLITS_AT_SPACES:
+            words.update(match[0] for text in group for match in compiled.finditer(text))
+            _thin_out(words)
+            continue
         tables = common.parallel_map(_count_pieces, map(list, _groups(group, 4_000_000)))
         totals = pa.concat_tables(tables).group_by("values", use_threads=False).aggregate([("counts", "sum")])
         for batch in totals.to_batches(10_000):
             for piece, count in zip(batch["values"].to_pylist(), batch["counts_sum"].to_pylist(), strict=True):
-                for word in split(piece):
+                for word in compiled.findall(piece):
                     words[word] = words.get(word, 0) + count
         _thin_out(words)
     return words
@@ -314,7 +322,8 @@ def _write_shard(stem: Path, texts: Iterable[str], tokenizer: common.Tokenizer, 
 
 def _start_folder(folder: Path, tokenizer: common.Tokenizer, recipe: dict[str, Any]) -> dict[str, Any]:
     """Clear out any earlier work, write the tokenizer, and return a manifest with no shards."""
-    for pattern in (*_MANIFESTS, "*_?????.tokens", "*_?????.lengths"):
+    shards = (f"{split}_{'[0-9]' * 5}.{kind}" for split in ("train", "val") for kind in ("tokens", "lengths"))
+    for pattern in (*_MANIFESTS, *shards):
         for path in folder.glob(pattern):
             path.unlink()
     with common.write_atomically(folder / "tokenizer.tiktoken") as file:

@@ -44,11 +44,12 @@ def _kill_once(command, out, during_save, rng):
     return bool(unmarked())
 
 
-def run_with_kills(stage, flags, out, kills, seed=0):
+def run_with_kills(stage, flags, out, kills, seed=0, root=support.ROOT):
     """Every other kill is aimed at a save. Returns how many did cut one short."""
     rng, flags = random.Random(seed), (*flags, "--out", out, "--save-every", 1)
-    cut_short = sum(_kill_once(support.command(stage, *flags), out, kill % 2 == 0, rng) for kill in range(kills))
-    support.run(stage, *flags)
+    command = support.command(stage, *flags, root=root)
+    cut_short = sum(_kill_once(command, out, kill % 2 == 0, rng) for kill in range(kills))
+    support.run(stage, *flags, root=root)
     return cut_short
 
 

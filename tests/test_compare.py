@@ -254,6 +254,7 @@ def test_sides_get_the_same_length_and_decay(bench, same):
     assert [row[same] for row in (wide, batch)] == pytest.approx([base[same]] * 2, rel=1e-9)
     assert summary(wide)["tokens"] == wide["tokens"] == base["tokens"] // (2 if same == "flops" else 1)
     assert [summary(row)["decay"] for row in (base, wide, batch)] == pytest.approx([0.28, 0.28, 0.56])
+    assert "batch (4,096 against 1,024)" in batch["notes"][0] and "takes 4 times the tokens" in batch["notes"][1]
 
 
 def test_a_sweep_chooses_on_other_seeds_and_says_when_it_ends_at_an_edge(bench):
@@ -301,6 +302,16 @@ def test_iso_flop_curves_give_the_best_size_for_each_budget(bench):
 def test_mistakes_are_refused_before_any_run(bench, flags, message):
     with pytest.raises(common.UserError, match=message):
         bench(*flags, good="--gain 2")
+    assert not bench.started()
+
+
+def test_an_edit_that_pretraining_never_runs_is_refused(bench, tmp_path):
+    pattern = "-SPLIT_PATTERN = _NANOCHAT_PATTERN  # for new tokenizers\n+SPLIT_PATTERN = r'.+'\n"
+    for name, patch, message in [("common", pattern, "another split pattern"), ("tok", " import gc\n+gc\n", "tok.py")]:
+        folder = support.copy_edited(tmp_path / name, name, patch)
+        (folder / "pretrain.py").unlink()
+        with pytest.raises(common.UserError, match=f"{message}, which cannot be compared"):
+            bench(mine=folder)
     assert not bench.started()
 
 

@@ -487,3 +487,14 @@ def test_the_report_has_plots(run_dir):
     pytest.importorskip("matplotlib")
     assert "](report.png)" in report(run_dir)
     assert (run_dir / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_scorer_that_gives_nan_is_an_error_and_a_bundle_may_be_a_string(shared):
+    def scorer(loss):
+        score = core_eval.Score(loss, False)
+        return core_eval.Scorer(lambda text: [0, *text.encode()], lambda rows: [[score] * len(row) for row in rows])
+
+    bundle = str(shared / "golden" / "small_bundle")
+    assert len(core_eval.core_verdicts(scorer(1.0), "copa", bundle, 3)) == 3
+    with pytest.raises(common.UserError, match="NaN on copa"):
+        core_eval.core_verdicts(scorer(float("nan")), "copa", bundle, 3)

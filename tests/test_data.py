@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -274,7 +275,7 @@ def test_ten_steps_draw_the_same_batches_as_five_and_five(tiny_tokens, packing):
     corpus, layout = common.Corpus(tiny_tokens, "train"), common.Layout(64, 64, 1)
 
     def take(first, count):
-        steps = itertools.islice(pretrain._batches(corpus, packing, layout, 0, first), count)
+        steps = itertools.islice(pretrain._batches([pretrain._Source("", corpus, 1)], packing, layout, 0, first), count)
         return [np.concatenate([piece.tokens for piece in row]).tolist() for rows in steps for row in rows]
 
     whole = take(0, 10)
@@ -331,11 +332,16 @@ def test_one_book_is_split_the_same_way_each_time_and_nothing_is_lost(tmp_path, 
 
     corpus = common.Corpus(tmp_path / "a", "train")
     assert b" zyzzyva" in corpus.tokenizer.pieces  # merges come from the tail too
-    rows = next(pretrain._batches(corpus, "keep", common.Layout(-(-corpus.size // 64), 64, 1), 0, 0))
+    rows = next(
+        pretrain._batches([pretrain._Source("", corpus, 1)], "keep", common.Layout(-(-corpus.size // 64), 64, 1), 0, 0)
+    )
     trained = np.concatenate([piece.tokens for row in rows for piece in row[1:]])
     assert np.array_equal(np.sort(trained), np.sort(np.concatenate([document.tokens for document in corpus])))
-    assert re.search(r"keeps 100%; 3.00 epochs", pretrain._describe_data(corpus, "keep", 64, 3 * corpus.size))
-    assert re.search(r"keeps \d%", pretrain._describe_data(corpus, "crop", 64, corpus.size))
+    assert re.search(
+        r"keeps 100%; 3.00 epochs",
+        pretrain._describe_data(pretrain._Source("", corpus, 1), "keep", 64, 3 * corpus.size),
+    )
+    assert re.search(r"keeps \d%", pretrain._describe_data(pretrain._Source("", corpus, 1), "crop", 64, corpus.size))
 
 
 def test_every_text_format_gives_the_same_tokens(tmp_path):
@@ -409,3 +415,34 @@ def test_validation_depends_on_neither_training_shards_nor_batch_nor_devices(tmp
         model = support.make_model(support.random_checkpoint(depth=1), count)
         results.append(common.bits_per_byte(model, rows, common.Layout(8, 64, at_once)))
     assert results[0] == pytest.approx(results[1], rel=1e-6)
+
+
+@pytest.mark.parametrize("pattern", [r"\w+(?: \w+)?|\W", r"(a|b) (c)|.", common.PORTABLE_PATTERN])
+def test_words_are_counted_by_any_pattern(pattern):
+    texts = ["one two three four", "a c b c 1234"]
+    expected = Counter(match[0] for text in texts for match in regex.finditer(pattern, text))
+    assert tok._count_words(texts, pattern) == expected
+
+
+def test_the_stock_patterns_are_counted_the_fast_way():
+    patterns = common.SPLIT_PATTERN, common.PORTABLE_PATTERN
+    assert tuple(zlib.crc32(pattern.encode()) for pattern in patterns) == tok._SPLITS_AT_SPACES
+
+
+def test_no_validation_prompt_is_trained_on_in_any_order(tmp_path):
+    rows = [{"question": f"Number {n}?", "answer": n} for n in range(1000)]
+    whole, best = support.write_jsonl(tmp_path / "all.jsonl", rows), tmp_path / "best.jsonl"
+    support.write_jsonl(best, rows[::7])
+    for sources in itertools.permutations([str(whole), f"{best}:x3"]):
+        train, val = (
+            {row.messages[0]["content"] for row in part}
+            for part in common.load_mixture(sources, None, support.byte_tokenizer(), 0)
+        )
+        assert len(val) >= 30 and not train & val
+
+
+def test_a_tokenizer_is_found_in_its_folder(tiny_tokens, tiny_base):
+    expected = common.Corpus(tiny_tokens, "val").tokenizer.fingerprint
+    assert (
+        common.load_tokenizer(str(tiny_tokens)).fingerprint == common.load_tokenizer(tiny_base).fingerprint == expected
+    )

@@ -138,7 +138,7 @@ def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up, monkey
     config, devices = config_for(), support.cpu_devices(dtype="bfloat16")
 
     def loss(config, devices, params, batch):
-        return look_up(params["tables"]["wte"], 3 * batch.inputs).astype(jnp.float32).sum()
+        return look_up(params["tables"]["wte"], 3 * batch.inputs).astype(jnp.float32).sum(), {}
 
     monkeypatch.setattr(common, "_loss", loss)
     batch = common.make_batch(devices, [[common.Example(np.full(2001, 7))]], (1, 2000))
@@ -150,7 +150,7 @@ def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(look_up, monkey
 def test_the_train_step_gives_the_model_plain_arrays(monkeypatch):
     config, devices = config_for(), support.cpu_devices()
     monkeypatch.setattr(
-        common, "_loss", lambda _, __, params, batch: sum((w**2).sum() for w in jax.tree.leaves(params))
+        common, "_loss", lambda _, __, params, batch: (sum((w**2).sum() for w in jax.tree.leaves(params)), {})
     )
     params, batch = common.init_params(config, 0, devices), common.make_batch(devices, [], (1, 8))
     _, found = jax.jit(lambda *arguments: common.loss_and_gradients(config, devices, 1, *arguments))(params, batch)

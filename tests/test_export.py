@@ -242,6 +242,13 @@ def test_a_full_disk_leaves_no_file(kind, portable, golden_checkpoint, tmp_path)
 def test_what_a_killed_export_left_is_not_taken_for_part_of_the_next(portable, tmp_path):
     (tmp_path / "export.partial" / "files").mkdir(parents=True)
     (tmp_path / "export.partial" / "files" / "modeling_jaxchat.py").write_text("half")
+    with pytest.raises(common.UserError, match="files is in the way"):  # an export would have left its lock file
+        run(portable, "hf", tmp_path)
+    (tmp_path / "export.partial" / ".lock").touch()
+    (mine := tmp_path / "export.partial" / "notes.txt").touch()
+    with pytest.raises(common.UserError, match="notes.txt is in the way"):
+        run(portable, "hf", tmp_path)
+    mine.unlink()
     names = (
         "chat_template.jinja config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json"
     )

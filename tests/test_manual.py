@@ -33,6 +33,7 @@ def blocks(language):
 
 PYTHON, PATCHES = blocks("python"), blocks("diff")
 MODEL_EDITS = ("GELU", "SwiGLU", "A new parameter", "A bigram-hash table", "A z-loss", "No QK norm")
+IDEAS = ("A mixture of experts", "Schedule-free AdamW", "Averaged weights")  # test_ideas.py runs them
 
 
 def test_no_block_is_left_out():
@@ -43,7 +44,7 @@ def test_no_block_is_left_out():
         "CORE for another model": 1,
     }
     assert {title: len(found) for title, found in PATCHES.items()} == dict.fromkeys(
-        [*MODEL_EDITS, "Change the reward"], 1
+        [*MODEL_EDITS, "Change the reward", *IDEAS], 1
     )
 
 

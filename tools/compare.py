@@ -11,6 +11,7 @@ to the base. The same command carries on after a stop, and trains only what is n
 """
 
 import argparse
+import ast
 import contextlib
 import itertools
 import json
@@ -40,7 +41,8 @@ _NOT_FOR_SIDES = (
     "--data --out --seed --from --overwrite --dry-run --json --import-nanochat --vocab-size --target".split()
 )
 _ONLY_FOR_BASE = ("--eval-tokens", "--packing", "--target-flops", "--target-param-data-ratio")
-_ONLY_RECORDS = ("--wandb", "--tensorboard", "--save-every", "--save-minutes")  # adding one retrains nothing
+# Adding one of these retrains nothing.
+_ONLY_RECORDS = ("--wandb", "--tensorboard", "--save-every", "--save-minutes", "--snapshot-every")
 _SWEEP_SEEDS = 1000  # seed N trains with the setting that did best on seed N + this
 
 # ---- Sides
@@ -108,6 +110,7 @@ def _sides(args: argparse.Namespace) -> list[_Side]:
     _refuse("--sweep", swept, ours, "compare.py decides that here")
     _refuse("--sweep", swept, [*_ONLY_FOR_BASE, "--num-iterations"], shared)
     sides: list[_Side] = []
+    base_folder = _ROOT
     for name, text in [("base", args.base), *args.variant]:
         try:
             flags = shlex.split(text)
@@ -121,7 +124,29 @@ def _sides(args: argparse.Namespace) -> list[_Side]:
             _refuse(name, flags, swept, "--sweep would replace it")
         others = sides[0].code if sides else _ROOT
         sides.append(_Side(name, _freeze(source or str(others), others, args.out), flags))
+        if source and len(sides) == 1:
+            base_folder = Path(source).expanduser()
+        elif source:
+            _refuse_unused_edits(sides[0], sides[-1], base_folder, Path(source).expanduser())
     return sides
+
+
+def _refuse_unused_edits(base: _Side, side: _Side, base_folder: Path, folder: Path) -> None:
+    """Only pretraining runs, on tokens that were made before. An edit to anything else would seem to have no effect."""
+    why = "cannot be compared here: every side runs only pretrain.py, on the tokens of --data"
+
+    def patterns(code: Path) -> list[str]:
+        statements = map(ast.unparse, ast.parse((code / "common.py").read_bytes()).body)
+        return [line for line in statements if re.match(r"(SPLIT|_NANOCHAT)_PATTERN =", line)]
+
+    with contextlib.suppress(SyntaxError):  # the side's dry run reports it
+        if side.code != base.code and patterns(side.code) != patterns(base.code):
+            raise UserError(f"{side.name} has another split pattern, which {why}")
+    if side.code == base.code and not side.flags:
+        for path in sorted(folder.glob("*.py")):
+            other = (base_folder if (base_folder / path.name).exists() else _ROOT) / path.name
+            if other.exists() and other.read_bytes() != path.read_bytes() and path.name not in _SCRIPTS:
+                raise UserError(f"{side.name} differs from the base only in {path.name}, which {why}")
 
 
 # ---- Plans. Only a side's own pretrain.py knows what its flags mean, so we ask its dry run.
@@ -238,6 +263,21 @@ def _whole_steps(name: str, exact: float, notes: list[str]) -> int:
     return steps
 
 
+def _side_effects(base: _Plan, plan: _Plan) -> list[str]:
+    """What else a variant's change brings with it, and so shares in its verdict."""
+    sizes = {"depth": "depth", "width": "width", "context": "context", "flops_per_token": "FLOPs a token"}
+    sizes |= {"total_batch_size": "batch", "steps": "steps"}
+    pairs = {label: (getattr(plan, name), getattr(base, name)) for name, label in sizes.items()}
+    differences = [f"{label} ({own:,} against {other:,})" for label, (own, other) in pairs.items() if own != other]
+    notes = [f"it differs from the base in {', '.join(differences)}"] * bool(differences)
+    if (ratio := plan.total_batch_size / base.total_batch_size) != 1:
+        notes.append(
+            f"with its batch, the rates and the weight decay are scaled by {math.sqrt(ratio):.2f}, and a schedule that "
+            f"counts steps, as --warmup-steps does, takes {ratio:.3g} times the tokens unless the variant shortens it"
+        )
+    return notes
+
+
 def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budget: float | None) -> Iterator[_Arm]:
     """Every side and setting at one size. They take the batch, the length and the decay from the base's plan."""
     base = _dry_run(args, sides[0], [*shared, "--target-flops", str(budget)] if budget else shared)
@@ -267,6 +307,7 @@ def _arms(args: argparse.Namespace, sides: list[_Side], shared: list[str], budge
         if plan.params != base.params and is_rescaled and step.weight_decay and "--weight-decay" not in given:
             flags += ["--weight-decay", f"{round(base.weight_decay, 3) * scale / step.weight_decay:.4g}"]
             notes.append(f"it gets --weight-decay {flags[-1]}, which at its size equals the base's decay")
+        notes += _side_effects(base, plan) if side is not sides[0] else []
         whole = math.lcm(plan.context, base.context)
         if plan.context != base.context and (packing == "crop" or eval_tokens % whole):
             cure = f"give --base --packing keep, and --eval-tokens that are a multiple of {whole}"
@@ -406,7 +447,7 @@ def _judge(args: argparse.Namespace, sides: dict[str, list[_Row]]) -> None:
             bpb, note = np.array(row["bpb"]), row["notes"].append
             row |= verdicts.difference(curve[at], bpb, claims, args.margin)._asdict()
             if (bpb == curve[at]).all():
-                note("it equals the base on every seed, so the change had no effect")
+                note("it equals the base on every seed, so pretraining does not use the change")
             elif row["interval"] and max(map(abs, row["interval"])) <= args.margin:
                 note(f"it is within the margin, {args.margin:g}, of the base")
             if len(machines := sorted({*row["machines"], *base[at]["machines"]})) > 1:

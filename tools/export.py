@@ -444,10 +444,13 @@ _FORMATS = {
 @contextlib.contextmanager
 def _staged(partial: Path) -> Iterator[Path]:
     """An empty folder inside `partial`. What is written there moves up beside `partial`, once all of it is on disk."""
-    is_new = not partial.parent.exists()
+    is_new, work = not partial.parent.exists(), partial / "files"
+    ours = {"files", ".lock"} if (partial / ".lock").exists() else set()  # left by an export that was killed
+    if others := [path for path in partial.glob("*") if path.name not in ours]:
+        raise UserError(f"{others[0]} is in the way, and an export replaces nothing; move it, or choose another --out")
     with common.lock_folder(partial):
         try:
-            shutil.rmtree(work := partial / "files", ignore_errors=True)  # left by an export that was killed
+            shutil.rmtree(work, ignore_errors=True)
             work.mkdir()
             yield work
             for path in filter(Path.is_file, work.rglob("*")):

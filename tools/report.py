@@ -188,6 +188,8 @@ def write(run: Path, scores: Scores) -> None:
     parts = ["# Report card", "\n".join(facts), "## Training"]
     training = [_training_row(name, stage) for name, stage in stages.items()]
     parts += [scores.markdown_table(training), _plots(run, stages)] if stages else ["Training has not begun."]
+    warnings = {name: stage.summary["warning"] for name, stage in stages.items() if "warning" in stage.summary}
+    parts += [f"**In {name}, {warning}.**" for name, warning in warnings.items()]
 
     for name, stage in stages.items():
         if rates := [_before_and_after(key, stage.series(key)) for key in stage.pass_keys]:

@@ -99,7 +99,9 @@ def bits_per_byte(model, tokens):
 
 def equal_rows(work):
     """How many of the rows that nanochat trained on are ours, in the same place. No seed changes them."""
-    batches = pretrain._batches(common.Corpus(work / "tokens", "train"), "crop", common.Layout(ROWS, CONTEXT, 4), 0, 0)
+    batches = pretrain._batches(
+        pretrain._open_sources([str(work / "tokens")]), "crop", common.Layout(ROWS, CONTEXT, 4), 0, 0
+    )
     ours = [np.concatenate([piece.tokens for piece in row]) for _ in range(STEPS) for row in next(batches)]
     return (np.array(ours) == np.load(work / "rows_0.npy")).all(axis=1).sum()
 

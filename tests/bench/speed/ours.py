@@ -31,6 +31,11 @@ def matmuls(job):
     yield "", lambda: 2 * 2048**3 * len(jax.block_until_ready([multiply(x, x) for _ in range(4)]))
 
 
+def alone(corpus):
+    """As the one source of a run. The checkout may be one from before mixtures."""
+    return [pretrain._Source("", corpus, 1.0)] if hasattr(pretrain, "_Source") else corpus
+
+
 def train(job):
     config, corpus = common.Config(**job["config"]), common.Corpus(Path(job["tokens"]), "train")
     devices = common.choose_devices(config.head_dim, job["dtype"])
@@ -38,7 +43,7 @@ def train(job):
     compile_step = functools.cache(common.compile_train_step)
     for microbatch in job["microbatches"]:
         layout = common.make_layout(devices, job["batch"] // config.context, config.context, microbatch, "the batch")
-        batches = pretrain._batches(corpus, "crop", layout, seed=0, first=0)
+        batches = pretrain._batches(alone(corpus), "crop", layout, seed=0, first=0)
 
         def run(layout=layout, batches=batches):
             nonlocal state
@@ -105,7 +110,7 @@ def feed(job):
     steps = corpus.size // (layout.rows * layout.length)
 
     def run():
-        batches = pretrain._batches(corpus, job["packing"], layout, seed=0, first=0)
+        batches = pretrain._batches(alone(corpus), job["packing"], layout, seed=0, first=0)
         for _ in range(steps):
             jax.block_until_ready(common.make_batch(devices, next(batches), layout.shape))
         return steps * layout.rows * layout.length
