@@ -1895,14 +1895,21 @@ def pass_rates(verdicts: Sequence[Sequence[bool]]) -> dict[str, float]:
 
 
 def sample_replies(model: Model, conversations: Sequence[Conversation], count: int = 3) -> list[str]:
-    """Greedy replies to the openings of a few conversations, for a person to read."""
-    openings = [next(turn for turn in row.messages if turn["role"] == "user") for row in conversations]
-    openings = [turn for turn in openings if len(turn["content"]) < 400]
+    """Greedy replies to the openings of a few conversations, for a person to read. It warns if none of them ends."""
+    tokenizer = model.tokenizer
+    openings = [(next(turn for turn in row.messages if turn["role"] == "user"), row) for row in conversations]
+    openings = [(turn, row) for turn, row in openings if len(turn["content"]) < 400]
     openings = openings[:: max(1, len(openings) // count)][:count]
-    replies = generate(model, [model.tokenizer.prompt([turn]) for turn in openings], Sampling(48, temperature=0))
+    longest = max((len(tokenizer.render(row.messages).tokens) for _, row in openings), default=0)
+    sampling = Sampling(min(2 * longest + 48, model.config.context), temperature=0)
+    replies = [
+        reply.tokens for (reply,) in generate(model, [tokenizer.prompt([turn]) for turn, _ in openings], sampling)
+    ]
+    if replies and not any(reply[-1] in tokenizer.special.ends for reply in replies):
+        log(f"warning: the model ended none of {len(replies)} replies within {sampling[0]:,} tokens. {_TRAIN_LONGER}")
     return [
-        f"{turn['content']} -> {model.tokenizer.decode(reply.tokens)}"
-        for turn, (reply,) in zip(openings, replies, strict=True)
+        f"{turn['content']} -> {tokenizer.decode(reply[:48])}"
+        for (turn, _), reply in zip(openings, replies, strict=True)
     ]
 
 
@@ -2717,12 +2724,25 @@ def note_changed_code(folder: Path, fingerprint: str) -> None:
         log(f"note: the code has changed since {folder} was written; --overwrite starts again with the new code")
 
 
-def check_same_recipe(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Refuse to carry on in `folder` if it was made in another way."""
-    # A setting that only one side has came with a change of code, which gets a notice of its own.
-    changes = [f"{key} was {was} and is now {now[key]}" for key, was in before.items() if now.get(key, was) != was]
+def check_same_recipe(
+    folder: Path, before: dict[str, Any], now: dict[str, Any], paths: dict[str, Any] | None = None
+) -> None:
+    """Refuse to carry on in `folder` if it was made in another way. `paths` name the files behind fingerprints."""
+    changes = []
+    for key, was in before.items():
+        if now.get(key, was) == was:  # a setting that only one side has came with a change of code, which gets a notice
+            continue
+        marks = now[key] if isinstance(now[key], list) else str(now[key]).split()
+        named = zip((paths or {}).get(key) or (), marks, strict=False)
+        new = [str(path) for path, mark in named if mark not in str(was) and mark != path]
+        changes.append(
+            f"it did not begin with {' and '.join(new)} as it is now"
+            if new
+            else f"{key} was {was} and is now {now[key]}"
+        )
     if changes:
-        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. Choose another --out, or add --overwrite.")
+        cure = os.environ.get("JAXCHAT_CURE", "Choose another --out, or add --overwrite.")  # run.sh has its own
+        raise UserError(f"{folder} holds another run: {'; '.join(changes)}. {cure}")
 
 
 def _flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -2845,14 +2865,21 @@ def _save_step(folder: Path, checkpoint: Checkpoint) -> None:
     _remove_older(folder, step, _KEPT_CHECKPOINTS, checkpoint.run["snapshots"])
 
 
-def _describe_overfitting(folder: Path) -> str | None:
-    """A warning, if a run's validation ended over 2% above its best."""
+_TRAIN_LONGER = "Train for longer: --fit-data sizes midtraining or SFT to its data, and --num-iterations sets it."
+
+
+def _judge_validation(folder: Path, is_tuning: bool) -> str | None:
+    """A warning, if a run's validation ended over 2% above its best, or a chat stage's was still falling fast."""
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     scores = {line["step"]: line["val_bpb"] for line in lines if "val_bpb" in line}
-    if not scores:
+    if len(scores) < 2:
         return None
-    best, last = min(scores, key=scores.__getitem__), max(scores)
-    if scores[last] <= 1.02 * scores[best]:
+    *_, earlier, last = scores
+    if is_tuning and scores[earlier] - scores[last] > 0.002 * (last - earlier):
+        fall = f"from {scores[earlier]:.4f} bits per byte at step {earlier} to {scores[last]:.4f} at step {last}"
+        return f"validation was still falling fast, {fall}. {_TRAIN_LONGER}".rstrip(".")
+    best = min(scores, key=scores.__getitem__)
+    if scores[last] <= 1.02 * scores[best] + 0.005:  # near 0, a share alone is noise
         return None
     snapshot = folder / f"step_{best:06d}"
     other = f"use {snapshot}" if (snapshot / _MARKER).exists() else "keep earlier models with --snapshot-every"
@@ -2970,7 +2997,9 @@ class Run:
             if _checkpoint_folders(folder) and not self._args.overwrite:
                 self._resumed = resumed = load_checkpoint(folder, moments=True)
                 before = resumed.run["recipe"] | _architecture(resumed.config)
-                check_same_recipe(folder, before, self._recipe | self._architecture)
+                paths = {"the data": vars(self._args).get("data"), "--val-data": vars(self._args).get("val_data")}
+                paths["the parent checkpoint"] = [self._args.parent]
+                check_same_recipe(folder, before, self._recipe | self._architecture, paths)
                 note_changed_code(folder, resumed.run["code"])
             if self._code and (now := fingerprint_files([self._code])) != self.rule("code", now, formerly=now):
                 log(f"note: {self._code} has changed since this run began; --overwrite starts again")
@@ -3136,7 +3165,7 @@ class Run:
         summary |= {"jax": jax.__version__, "last": self._meter.line}
         self._meter.write_line()
         _remove_older(self._folder, self._steps, 1, self._snapshots)
-        if warning := _describe_overfitting(self._folder):
+        if warning := _judge_validation(self._folder, is_tuning=not self._makes_base):
             log(f"warning: {warning}")
             summary["warning"] = warning
         write_json(self._folder / "summary.json", summary)
@@ -3147,7 +3176,8 @@ class Run:
 # 13. Files
 # ======================================================================================================================
 
-_FORMATS = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TEXT, _PLAIN_RECORDS = (".txt", ".md"), (".jsonl", ".ndjson", ".parquet")
+_FORMATS = (*_TEXT, *_PLAIN_RECORDS, ".json", ".csv", ".tsv", ".arrow")
 _MAX_RECORD = 1 << 27  # characters in a line
 _MAX_NESTING = 64
 _TEXT_PIECE = 1 << 20  # a longer text file is read as several documents, so that memory stays bounded
@@ -3164,7 +3194,7 @@ class Source(NamedTuple):
 
 
 def parse_source(text: str) -> Source:
-    splits = "train|test|validation|dev|auxiliary_train"
+    splits = "train|test|validation|dev|auxiliary_train|heldout"
     match = re.fullmatch(rf"(.+?)(?::({splits}))?(?::([1-9]\d*))?(?::x([1-9]\d*))?", text, re.DOTALL)
     if not match or Path(text).exists():
         return Source(text)
@@ -3172,7 +3202,7 @@ def parse_source(text: str) -> Source:
 
 
 def _format(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zst)$", "", path.name.lower())).suffix
 
 
 @functools.cache
@@ -3188,19 +3218,22 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
             yield from _walk(path, seen) if path.is_dir() else [path]
 
 
-def list_files(source: Source, known: Iterable[str]) -> list[Path]:
-    """The file that `source` names, or the readable files under that folder. `known` is for the error message."""
+def list_files(source: Source, known: Iterable[str], column: str = "", extensions: Sequence[str] = ()) -> list[Path]:
+    """The file that `source` names, or the data files under that folder. `known` is for the error message.
+
+    `column` says that documents are wanted, from that field. `extensions` choose a folder's files by their names.
+    """
     path = Path(source.name).expanduser()
     if not source.name or not path.exists():
         raise UserError(f"{source.name!r} is not a file, a folder or one of these names: {', '.join(known)}")
-    if source.split:
-        raise UserError(f"{path} has no split called {source.split}: only named data sets have splits")
-    found = list(_walk(path, set())) if path.is_dir() else [path]
-    files = [file for file in found if _format(file) in _FORMATS]
-    if not files:
-        raise UserError(f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also gzipped")
-    if others := sorted(set(found) - set(files)):
-        _notice_once(f"{path}: left out {len(others)} file(s) of other formats, such as {others[0].name}")
+    files = list(_walk(path, set())) if path.is_dir() else [path]
+    split = None if source.split == "heldout" and not column else source.split
+    kinds = set(map(_format, files))
+    is_plain = files and (kinds.issubset(_TEXT) or kinds.issubset(_PLAIN_RECORDS))
+    if split or extensions or not is_plain:
+        with _converting(f"choosing what to read of {path}") as convert:
+            formats = {file: _format(file) for file in files if _format(file) in _FORMATS}
+            files = convert.choose_files(path, files, formats, split, column, extensions, _notice_once)
     return sorted({os.path.realpath(file): file for file in reversed(files)}.values())  # each once, by its first name
 
 
@@ -3216,8 +3249,11 @@ def fingerprint_files(files: Iterable[Path]) -> str:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    if path.suffix.lower() == ".zst":
+        opener = load_tool("convert", f"reading {path}").open_zst
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        with opener(path, "rb") as file:
             yield file
     except (OSError, EOFError, zlib.error, ValueError, pa.ArrowException) as error:
         raise UserError(f"cannot read {path}: {error}") from None
@@ -3230,24 +3266,25 @@ def read_records(
     columns: Container[str] | None = None,
     rows: np.ndarray | None = None,
     keep_case: bool = False,
+    others_as: str = ".jsonl",
 ) -> Iterator[tuple[str, Any]]:
     """Each record of a file, with its place for error messages. Plain text gets `text_key`.
 
     Keys come in lower case, unless `keep_case`. Of a Parquet file, only `rows` are read, and only `columns`: the others
-    hold `...`.
+    hold `...`. A file of no known format is read as `others_as`.
     """
-    kind = _format(path)
+    kind = _format(path) if _format(path) in _FORMATS else others_as
     with _reading(path) as file:
         if kind == ".parquet":
             records: Iterable[tuple[int, Any]] = _parquet_records(file, columns, rows)
-        elif kind in (".txt", ".md"):
+        elif kind in _TEXT:
             records = ((line, {text_key: text}) for line, text in _text_pieces(_as_text_file(file), path))
-        elif kind in (".csv", ".tsv", ".json"):
-            records = _converted_records(_as_text_file(file), path)
-        else:
+        elif kind in _PLAIN_RECORDS:
             records = _jsonl_records(_as_text_file(file), path)
+        else:
+            records = _converted_records(file, path, columns)
         for number, record in records:
-            where = f"{path}, {'row' if kind == '.parquet' else 'line'} {number}"
+            where = f"{path}, {'row' if kind in ('.parquet', '.arrow') else 'line'} {number}"
             yield where, _tidy(record, where, keep_case=keep_case)
 
 
@@ -3317,15 +3354,23 @@ def _jsonl_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
         yield number, record
 
 
-def _converted_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    convert = load_tool("convert", f"reading {path}")
+@contextlib.contextmanager
+def _converting(purpose: str) -> Iterator[Any]:
+    convert = load_tool("convert", purpose)
     try:
-        if _format(path) == ".json":
-            yield from convert.json_records(text, path, _check_text, _parse_json)
-        else:
-            yield from convert.csv_records(text, path, _lines, _notice_once)
+        yield convert
     except convert.BadFile as error:
         raise UserError(error) from None
+
+
+def _converted_records(file: Any, path: Path, columns: Container[str] | None) -> Iterator[tuple[int, Any]]:
+    with _converting(f"reading {path}") as convert:
+        if _format(path) == ".arrow":
+            yield from convert.arrow_records(file, columns)
+        elif _format(path) == ".json":
+            yield from convert.json_records(_as_text_file(file), path, _check_text, _parse_json)
+        else:
+            yield from convert.csv_records(_as_text_file(file), path, _lines, _notice_once)
 
 
 def _tidy(value: Any, where: str, depth: int = 0, *, keep_case: bool = False) -> Any:
@@ -3837,10 +3882,22 @@ def _parse_records(
         log(f"left out {len(problems):,} of {count:,} records, such as {problems[0]}")
 
 
+def _prompt_key(conversation: Conversation) -> str:
+    return _digest(json.dumps(conversation.messages[:-1]).encode())
+
+
+def _held_out(rows: list[Conversation]) -> list[Conversation]:
+    """Those with one of 4% of the prompts, or of 500 at most. The same rows always give the same ones."""
+    keys = list(map(_prompt_key, rows))
+    distinct = sorted(set(keys))
+    chosen = set(distinct[: min(500, len(distinct) - 1, len(distinct) // 25 or 1)])
+    return [row for row, key in zip(rows, keys, strict=True) if key in chosen]
+
+
 def _conversation_files(source: Source) -> list[Path]:
-    """Plain text holds no conversation, and nor do the notes that come with a published data set."""
+    """Plain text holds no conversation."""
     files = list_files(source, TASK_NAMES)
-    kept = [file for file in files if _format(file) not in (".txt", ".md") and "dataset_info" not in file.name]
+    kept = [file for file in files if _format(file) not in _TEXT]
     if kept and (others := sorted(set(files) - set(kept))):
         _notice_once(f"{source.name}: left out {len(others)} file(s) of text or notes, such as {others[0].name}")
     return kept or files
@@ -3854,6 +3911,8 @@ def _read_conversations(source: Source, fields: Fields | None) -> list[Conversat
     rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
     for notice in reader.notices():
         log(f"{source.name}: {notice}")
+    if source.split == "heldout":
+        rows = _held_out(rows)
     if not rows:
         raise UserError(f"{source.name} holds no conversations")
     return rows
@@ -4183,13 +4242,8 @@ def load_mixture(
 ) -> tuple[list[Conversation], list[Conversation]]:
     """Training conversations, with their repeats, and validation ones.
 
-    Without `val_sources`, generated tasks give held-out problems and any other source gives up 4% of its prompts, to
-    at most 500. Copies of a prompt fall on the same side.
+    Without `val_sources`, generated tasks give held-out problems and any other source gives up a few of its prompts.
     """
-
-    def prompt_key(conversation: Conversation) -> str:
-        return _digest(json.dumps(conversation.messages[:-1]).encode())
-
     train: list[Conversation] = []
     val = [
         row for source in val_sources or () for row in load_conversations(parse_source(source), tokenizer, 0, fields)
@@ -4200,20 +4254,18 @@ def load_mixture(
         if is_generated and not val_sources:
             val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
         elif not val_sources:
-            distinct = sorted(set(map(prompt_key, rows)))
-            held_out = set(distinct[: min(500, len(distinct) - 1, len(distinct) // 25 or 1)])
-            val += [row for row in rows if prompt_key(row) in held_out]
+            val += _held_out(rows)
         if source.name not in TASK_NAMES or not (val_sources or is_generated):  # no split keeps these apart
-            held_out, count = set(map(prompt_key, val)), len(rows)
-            rows = [row for row in rows if prompt_key(row) not in held_out]
+            held_out, count = set(map(_prompt_key, val)), len(rows)
+            rows = [row for row in rows if _prompt_key(row) not in held_out]
             log(f"{source.name}: {count - len(rows):,} conversations are kept out of training, for validation")
         log(f"{source.name}: {len(rows):,} conversations" + (f" x {source.repeat}" if source.repeat > 1 else ""))
         train += rows * source.repeat
     if not train and val_sources:
         raise UserError("every prompt of --data is also in --val-data, which leaves nothing to train on")
     if not val_sources or any(parse_source(source).name not in TASK_NAMES for source in val_sources):
-        trained = set(map(prompt_key, {id(row): row for row in train}.values()))  # one source may hold another's
-        count, val = len(val), [row for row in val if prompt_key(row) not in trained]
+        trained = set(map(_prompt_key, {id(row): row for row in train}.values()))  # one source may hold another's
+        count, val = len(val), [row for row in val if _prompt_key(row) not in trained]
         if count > len(val):
             log(f"{count - len(val):,} conversations are left out of validation, as another source trains on them")
         if count and not val:
@@ -4443,6 +4495,11 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
     return parser
 
 
+def steps_to_fit(steps_per_epoch: float) -> int:
+    """The length of a chat stage under --fit-data. A few conversations need many passes, and many need few."""
+    return max(200, math.ceil(3 * steps_per_epoch))
+
+
 def tuning_peak(args: argparse.Namespace, total_batch_size: int) -> float:
     """A chat stage's highest learning-rate multiplier.
 
@@ -4526,6 +4583,12 @@ def _unmarked_in_earlier_scripts(marked: set[str], config: Config | None) -> set
     save_every save_minutes eval_every eval_tokens sample_every dry_run target vocab_size import_nanochat tokenizer
     download_only remat matmul plain_xla without portable era wandb tensorboard preview keep""".split()
     return {*names, *(field.name for field in fields(Config) if config and field.default is not MISSING)}
+
+
+def earlier_extensions(manifest: dict[str, Any]) -> list[str]:
+    """For tok.py: a tokens folder that records no --separator was made from every file in one of these formats."""
+    is_earlier = manifest and "--separator" not in manifest["recipe"]
+    return [kind + packed for kind in _FORMATS if is_earlier and kind != ".arrow" for packed in ("", ".gz")]
 
 
 def _earlier_length(run: Run, resumed: Checkpoint | None) -> int | None:

@@ -418,6 +418,9 @@ def _chat_job(name: str, args: argparse.Namespace, tokenizer: common.Tokenizer) 
             return [own_rule(text, problem) if own_rule else common.is_correct(text, problem.answer) for text in texts]
 
         replies = common.generate(model, prompts, sampling, args.num_samples)
+        for problem, (reply, *_) in zip(problems[: args.show], replies, strict=False):
+            question = problem.messages[-2]["content"]
+            common.log(f"> {question}\nreply:  {tokenizer.spoken(reply.tokens)}\nanswer: {problem.answer}\n")
         rates = common.pass_rates(list((common.parallel_map if is_code else map)(grade, range(len(problems)))))
         cut = sum(reply.tokens[-1] not in tokenizer.special.ends for group in replies for reply in group)
         standard = temperature == 0 and args.max_new_tokens == _MAX_NEW_TOKENS
@@ -619,6 +622,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--top-k", common.at_least(0), 50, "0 samples from all tokens")
     parser.flag("--max-new-tokens", count, _MAX_NEW_TOKENS, "the longest reply")
     parser.flag("--seed", common.at_least(0), 0, "for sampling")
+    parser.flag("--show", common.at_least(0), 0, "print this many questions of a task, each with its reply and answer")
     parser.switch("--allow-code", "let humaneval run the model's code on this machine")
     parser.switch("--download-only", "only fetch the data of --tasks")
     parser.flag("--report", Path, None, "only write RUN_DIR/report.md, from that run's files", metavar="RUN_DIR")

@@ -53,13 +53,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         val_rows = _pack(common.render_all(val, tokenizer, config.context, "validation"), config.context, seed=0)
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val_rows = val_rows[: math.ceil(val_tokens / config.context)]
-        steps = run.length(args.num_iterations or math.ceil(len(rows) / layout.rows))
-        log(f"data: {len(rows):,} rows; {steps * layout.rows / len(rows):.2f} epochs")
+        epoch = len(rows) / layout.rows  # in steps
+        steps = run.length(args.num_iterations or (common.steps_to_fit(epoch) if args.fit_data else math.ceil(epoch)))
+        log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps, rates)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         for step in run.steps():
-            if run.due(args.eval_every):
+            if run.due(min(args.eval_every, math.ceil(0.75 * steps))):  # a short run too shows if it is still learning
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
             drawn = [rows[index] for index in common.draw(len(rows), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
@@ -72,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.8, eval_every=200)
     parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
+    parser.switch("--fit-data", "take as many steps as the data need to be learned, and not one epoch")
     about = "tokens to validate on (default: 5 x the context squared)"
     parser.flag("--eval-tokens", common.at_least(1), None, about, recipe=False)
     return parser.parse_args(argv)

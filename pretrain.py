@@ -137,10 +137,15 @@ def _validate(model: common.Model, sources: list[_Source], val: list[list[Row]],
     return {"val_bpb": mean} | (by_source if len(sources) > 1 else {})
 
 
-def _samples(model: common.Model) -> list[str]:
-    prompts = [[model.tokenizer.special.bos, *model.tokenizer.encode(text)] for text in _PROMPTS]
+def _samples(model: common.Model, val: list[Row]) -> list[str]:
+    """How the model carries on from a few prompts. Unless the validation text is English, they come from that."""
+    tokenizer = model.tokenizer
+    texts = [tokenizer.spoken(np.concatenate([piece.tokens for piece in row]).tolist()) for row in val[:30]]
+    is_english = sum(text.count(" the ") for text in texts) > sum(map(len, texts)) / 1000
+    openings = _PROMPTS if is_english else [text.strip("\ufffd")[:30].rsplit(" ", 1)[0] for text in texts[:3]]
+    prompts = [[tokenizer.special.bos, *tokenizer.encode(text)] for text in openings]
     replies = common.generate(model, prompts, common.Sampling(24, temperature=0))
-    return [text + model.tokenizer.decode(reply.tokens) for text, (reply,) in zip(_PROMPTS, replies, strict=True)]
+    return [text + tokenizer.decode(reply.tokens) for text, (reply,) in zip(openings, replies, strict=True)]
 
 
 @common.stage
@@ -193,12 +198,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             if run.due(args.eval_every):
                 run.note(**_validate(run.model(state), sources, val, layout))
             if run.due(args.sample_every):
-                run.note(samples=_samples(run.model(state)))
+                run.note(samples=_samples(run.model(state), val[0]))
             batch = common.make_batch(devices, next(batches), layout.shape)
             state, metrics = train_step(state, batch, _schedule(args, plan, step))
             run.record(state, metrics)  # logs the step, and saves when it is time
         model = run.model(state)
-        run.note(**_validate(model, sources, val, layout), samples=_samples(model))
+        run.note(**_validate(model, sources, val, layout), samples=_samples(model, val[0]))
 
 
 # ---- The data, and where a parent left it

@@ -19,6 +19,7 @@
 #
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   FRESH=1          start again, discarding what is there
+#   REDO=STAGE       discard only tok, pretrain, midtrain, sft or rl, and the stages after it
 #   PORTABLE=1       train a plainer model, which llama.cpp, Ollama and stock transformers can run
 #   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
@@ -187,11 +188,12 @@ preset_own() {
     # So that a folder called demo or stories is not taken for the built-in data.
     [[ $TEXT == /* ]] || TEXT=./$TEXT
     [[ $CHATS == /* ]] || CHATS=./$CHATS
-    TOK="--data @TEXT --vocab-size 8192"
-    MID="--data @CHATS:x3"
+    TOK="--data @TEXT --vocab-size 8192 --keep-marks"
+    MID="--data @CHATS --fit-data"
     SFT="--data @CHATS --init-lr-frac 0.2"
     KEEP="--keep @CHATS"
     BASE_EVAL="--tasks bpb"
+    CHAT_EVAL="--tasks @CHATS:heldout --max-per-task 200 --max-new-tokens 256"
 }
 
 # The deepest model that four passes over the text can feed, at about 12 tokens for each weight in its layers.
@@ -253,6 +255,8 @@ earlier_flags() {
         KEEP="--keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200"
         CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
         MID_EVAL=""
+    elif [ "$PRESET" = own ]; then
+        TOK="--data @TEXT --vocab-size 8192" MID="--data @CHATS:x3" SFT="--data @CHATS --init-lr-frac 0.2" CHAT_EVAL=""
     fi
     local saved=("$RUN"/sft/step_*)
     if [ -e "${saved[0]}" ] && [ ! -e "$RUN/sft/edition-2" ]; then # the first release did not leave that file
@@ -290,7 +294,7 @@ stage() {
 
 train_stage() {
     title "$1"
-    stage "$@"
+    JAXCHAT_CURE="To discard this stage and those after it, run the same command with REDO=$1 before it." stage "$@"
 }
 
 evaluate() {
@@ -312,10 +316,25 @@ review_keep() {
     fi
 }
 
-# What these stages wrote, and nothing that a user has put beside it.
+# The held-out questions are those of the preset's own data, read as SFT reads them.
+review_heldout() {
+    CHAT_TESTS=$CHAT_EVAL
+    [[ $CHAT_EVAL == *:heldout* ]] || return 0
+    if [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" == *-data[\ =]* ]]; then
+        echo "note: no held-out questions are asked, since the chat stages have other data than the preset's" >&2
+        CHAT_TESTS=""
+    elif [[ ${SFT_FLAGS:-} == *--fields* ]]; then
+        local fields=${SFT_FLAGS#*--fields}
+        CHAT_TESTS="$CHAT_EVAL --fields${fields%% --*}"
+    fi
+}
+
+# What a stage and those after it wrote, and nothing that a user has put beside it. The last goes first, so that a stop
+# here leaves none without its parent.
 discard() {
-    local name
-    for name in "$@"; do
+    local name names="rl sft mid base"
+    case $1 in rl) names=rl ;; sft) names="rl sft" ;; midtrain) names="rl sft mid" ;; esac
+    for name in $names; do
         rm -f "$RUN/$name"/step_[0-9]*/{checkpoint.msgpack,tokenizer.tiktoken,weights.npz,moments.npz}{,.new}{,.partial}
         rm -f "$RUN/$name"/{step_[0-9]*/metrics.jsonl,metrics.jsonl,summary.json,eval.json}
         rmdir "$RUN/$name"/step_[0-9]* 2>/dev/null || true
@@ -334,13 +353,12 @@ prepare() {
         [ -z "${RL_FLAGS:-}" ] || stage rl "$RL_KEEP $RL_FLAGS" --download-only
     fi
     [ -e "$RUN/$PRESET.flags" ] || record_flags
-    [ "${FRESH:-0}" = 0 ] || TOK_FLAGS="--overwrite ${TOK_FLAGS:-}"
+    [ "$REDO" != tok ] || TOK_FLAGS="--overwrite ${TOK_FLAGS:-}"
     train_stage tok "$TOK ${TOK_FLAGS:-}" --out "$RUN/tokens"
-    if [ "${FRESH:-0}" != 0 ]; then # every stage at once, so that none is left over to refuse its new parent
-        discard base mid sft rl
-        record_flags
-        echo "The earlier run is discarded. If this one stops, carry on without FRESH=1." >&2
-    fi
+    [ -n "$REDO" ] || return 0
+    discard "$REDO"
+    [ "${FRESH:-0}" = 0 ] || record_flags
+    echo "The earlier run is discarded, from $REDO on. If this one stops, carry on without $AGAIN." >&2
 }
 
 # Before any download: JAX falls back on the CPU without a word if it cannot load CUDA.
@@ -366,15 +384,20 @@ train() {
     train_stage midtrain "$MID ${MID_FLAGS:-}" --from "$RUN/base" --out "$RUN/mid"
     evaluate mid "$MID_EVAL"
     train_stage sft "$SFT ${SFT_FLAGS:-}" --from "$RUN/mid" --out "$RUN/sft"
-    evaluate sft "$CHAT_EVAL"
+    evaluate sft "$CHAT_TESTS"
     if [ "$PRESET" != own ] || [ -n "${RL_FLAGS:-}" ]; then # conversations alone give no reward
         last=rl
         train_stage rl "$RL $RL_KEEP ${RL_FLAGS:-}" --from "$RUN/sft" --out "$RUN/rl"
-        evaluate rl "$CHAT_EVAL"
+        evaluate rl "$CHAT_TESTS"
     fi
     [ "${JAXCHAT_HOST_ID:-${SLURM_PROCID:-${TPU_WORKER_ID:-0}}}" = 0 ] || return 0
     script core_eval --report "$RUN"
-    if ! several_hosts; then
+    if several_hosts; then
+        :
+    elif [[ $CHAT_TESTS == *:heldout* ]]; then
+        title "Questions of yours that it was not trained on"
+        stage core_eval "$CHAT_TESTS --max-per-task 3 --show 3" --from "$RUN/$last" >/dev/null
+    else
         title "A conversation"
         script chat --from "$RUN/$last" --temperature 0 --max-tokens 48 -p "Who are you?" \
             -p "What is 127 times 46?" -p "Spell the word freedom."
@@ -406,14 +429,18 @@ case $PRESET in
 esac
 declare -F "preset_$PRESET" >/dev/null || fail "there is no preset called '$PRESET'; see ./run.sh --help"
 [ $# = 0 ] || [ "$PRESET" = own ] || fail "unexpected argument '$1'; flags go in PRETRAIN_FLAGS and the like: see ./run.sh --help"
-if [ "${FRESH:-0}" != 0 ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
-    fail "with several hosts, run 'FRESH=1 ./run.sh prepare $PRESET' on one of them, and then all without FRESH"
+REDO=${REDO:-} AGAIN=REDO=${REDO:-}
+[ "${FRESH:-0}" = 0 ] || REDO=tok AGAIN=FRESH=1
+[[ $REDO =~ ^(tok|pretrain|midtrain|sft|rl)?$ ]] || fail "REDO takes tok, pretrain, midtrain, sft or rl, not '$REDO'"
+if [ -n "$REDO" ] && [ -z "$ONLY_PREPARE" ] && several_hosts; then
+    fail "with several hosts, run '$AGAIN ./run.sh prepare $PRESET' on one of them, and then all without ${AGAIN%=*}"
 fi
 RUN=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/$PRESET}
 "preset_$PRESET" "$@"
 recall_flags
 [ "${PORTABLE:-0}" = 0 ] || TOK_FLAGS="--portable ${TOK_FLAGS:-}" PRETRAIN_FLAGS="--portable ${PRETRAIN_FLAGS:-}"
 review_keep
+review_heldout
 setup
 [ -n "$ONLY_PREPARE" ] || check_devices
 prepare

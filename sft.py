@@ -42,7 +42,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         layout = layout_for(length)
         val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
         val_rows = [[example] for example in common.shuffled(val_examples, seed=0)[:val_count]]
-        steps = run.length(args.num_iterations or math.ceil(args.num_epochs * len(examples) / layout.rows))
+        steps = (
+            common.steps_to_fit(len(examples) / rows)
+            if args.fit_data
+            else math.ceil(args.num_epochs * len(examples) / rows)
+        )
+        steps = run.length(args.num_iterations or steps)
         lengths = common.choose_lengths(
             devices, layout, [len(example.tokens) - 1 for example in examples], steps * rows
         )
@@ -51,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         state = run.start(config, tokenizer, base, devices, layout, steps, rates)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         for step in run.steps():
-            if run.due(args.eval_every):
+            if run.due(min(args.eval_every, math.ceil(0.75 * steps))):  # a short run too shows if it is still learning
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout, lengths))
             drawn = [[examples[index]] for index in common.draw(len(examples), layout.rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
@@ -67,6 +72,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.tuning_parser(__doc__, _MIXTURE, init_lr_frac=0.02, eval_every=100)
     parser.flag("--examples-per-step", common.at_least(1), 32, "conversations in a step")
     parser.flag("--num-epochs", common.at_least(1), 1, "passes over the data, unless --num-iterations is given")
+    parser.switch("--fit-data", "take as many steps as the data need to be learned, in place of --num-epochs")
     about = "tokens to validate on, with padding (default: 5 x the context squared)"
     parser.flag("--eval-tokens", common.at_least(1), None, about, recipe=False)
     return parser.parse_args(argv)

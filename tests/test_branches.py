@@ -164,7 +164,7 @@ def test_a_mixture_reports_each_source(tiny_tokens, other_tokens, tmp_path, caps
     one, other = (last[f"val_bpb/{folder}"] for folder in (tiny_tokens, other_tokens))
     assert one != other and last["val_bpb"] == pytest.approx(0.75 * one + 0.25 * other)
     assert "or 1,920 tokens" in said and "or 640 tokens" in said
-    with pytest.raises(common.UserError, match="the data was"):
+    with pytest.raises(common.UserError, match="did not begin with"):
         pretrain.main(["--data", f"{tiny_tokens}:1", f"{other_tokens}:1", *flags])
 
 

@@ -81,7 +81,7 @@ def test_each_preset_gives_only_flags_that_its_stages_take(preset, tmp_path):
         stage._parse_args(flags)
         stages.add(stage.__name__)
     assert os.listdir(tmp_path / "my run" / "rl") == ["notes"]
-    assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval", "chat"}
+    assert stages >= {"tok", "pretrain", "midtrain", "sft", "core_eval"} and ("chat" in stages) != ("own" in preset)
 
 
 def recorded(preset, folder, *arguments, script=support.ROOT / "run.sh", **env):
@@ -128,7 +128,7 @@ def test_a_run_ends_on_the_flags_that_it_began_with(tmp_path):
 def test_own_takes_the_files_that_it_is_given_now(tmp_path):
     recorded("own", tmp_path, "text", "chats")
     words = set().union(*recorded("own", tmp_path, "other text", "q & a")[0])
-    assert {"./other text", "./q & a:x3"} <= words and not {"./text", "./chats"} & words
+    assert {"./other text", "./q & a:heldout"} <= words and not {"./text", "./chats"} & words
 
 
 @pytest.mark.parametrize("release", ["c3264af", "5f3dc90"])

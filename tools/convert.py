@@ -1,4 +1,4 @@
-"""Read the files and shapes that people publish: CSV, TSV and .json, other names for fields, marks, history, options.
+"""Read the files and shapes that people publish: mixed folders, CSV, .json, Arrow, .zst, other names for fields.
 
 common.py loads this file when it meets something that is not plain, and gets plain records back. To see them:
 
@@ -8,31 +8,154 @@ Importing common.py here would make a cycle, so it passes in the few of its func
 """
 
 import csv
+import io
 import itertools
+import json
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
+
+import pyarrow as pa
 
 _Item = dict[str, Any]  # a record, a turn or a part
 _Records = Iterator[tuple[int, Any]]  # each with its line
 _MAX_FIELD = 1 << 27  # characters in a CSV field
 _MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
 
-# ---- Files
-
 
 class BadFile(Exception):
     """Its message names the file, the line and the cause."""
+
+
+# ---- Folders
+
+_PROSE = (".txt", ".md")
+_FORMATS = "the formats are .txt .md .jsonl .ndjson .json .csv .tsv .parquet .arrow, also as .gz or .zst"
+
+
+def choose_files(
+    path: Path,
+    found: list[Path],
+    formats: dict[Path, str],
+    split: str | None,
+    column: str,
+    extensions: Sequence[str],
+    notice: Callable,
+) -> list[Path]:
+    """Which of the files under `path` are data. `formats` has those that can be read. `column` asks for text."""
+    found = _without_other_splits(path, found, split, notice)
+    endings = tuple("." + name.lstrip("*.") for names in extensions for name in names.split(",") if name)
+    if not path.is_dir():
+        files = [path] * (path in formats or path.name.lower().endswith(endings))
+    elif endings:
+        files = [file for file in found if file.name.lower().endswith(endings)]
+    else:
+        files = [file for file in found if file in formats]
+        files = [file for file in files if not _is_settings(file, column)] or files
+        if any(formats[file] not in _PROSE for file in files):  # beside records, a README describes them
+            found = [file for file in found if not _is_card(file)]
+            cards, files = [file for file in files if file not in found], [file for file in files if file in found]
+            if cards:
+                notice(f"{path}: left out {len(cards)} file(s) of notes on the data, such as {cards[0].name}")
+
+    others = sorted(set(found) - set(files), key=_size, reverse=True)
+    cure = f"--extensions names the files to read, as in --extensions {others[0].suffix or '.py'}" if others else ""
+    if not files:
+        raise BadFile(f"found nothing to read in {path}: {_FORMATS}" + f". For others, {cure}" * bool(column and cure))
+    if others and column and not endings:
+        lost, kept = sum(map(_size, others)), sum(map(_size, files))
+        if lost > kept or all(map(_is_card, files)):
+            raise BadFile(
+                f"{path}: only {kept:,} bytes would be read, such as {files[0].name}, and {lost:,} left out, such as "
+                f"{others[0].name}. {cure} or {formats[files[0]]}; --text-column names the field of a .json"
+            )
+    if others:
+        notice(f"{path}: left out {len(others)} file(s) of other formats or of settings, such as {others[0].name}")
+    return files
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0  # a link may be broken
+
+
+def _is_card(file: Path) -> bool:
+    return bool(re.fullmatch(r"(?i)(readme|licen[cs]e|citation)(\.md|\.txt)?", file.name))
+
+
+def _is_settings(file: Path, column: str) -> bool:
+    """A .json such as package.json, which is one object and holds no document."""
+    if "dataset_info" in file.name:
+        return True
+    if not column or file.suffix.lower() != ".json":
+        return False
+    with file.open("rb") as opened:
+        start = opened.read(1 << 20)
+    text = start.decode(json.detect_encoding(start), "replace").lstrip().lower()
+    return text.startswith("{") and not re.search(rf'"\s*{re.escape(column)}\s*"\s*:', text)
+
+
+def _without_other_splits(path: Path, found: list[Path], split: str | None, notice: Callable) -> list[Path]:
+    """Of a folder from `datasets.save_to_disk`, only the rows of one split, and neither its notes nor its cache."""
+    dropped: set[Path] = set()
+    with_splits = [file for file in found if file.name == "dataset_dict.json"]
+    if split and not with_splits:
+        raise BadFile(f"{path} has no split called {split}: only named data sets and saved ones have splits")
+    for listing in with_splits:
+        folder, wanted, names = listing.parent, split or "train", _read_listing(listing, "splits")
+        if wanted not in names:
+            raise BadFile(f"{folder} has no split called {wanted}; name one of its folders: {', '.join(names)}")
+        if others := [name for name in names if name != wanted]:
+            notice(f"{folder}: reading the split {wanted}, and not {', '.join(others)}")
+        dropped |= {listing, *(file for file in found for name in others if folder / name in file.parents)}
+    for listing in found:
+        if listing.name == "state.json" and (info := listing.with_name("dataset_info.json")) in found:
+            rows = {listing.with_name(entry["filename"]) for entry in _read_listing(listing, "_data_files")}
+            if missing := sorted(rows - set(found)):
+                raise BadFile(f"{missing[0]} is missing, and {listing.name} says that it holds rows")
+            beside = {file for file in found if file.parent == listing.parent and file.suffix == ".arrow"}
+            dropped |= {listing, info} | (beside - rows)
+    return [file for file in found if file not in dropped]
+
+
+def _read_listing(file: Path, key: str) -> Any:
+    try:
+        return json.loads(file.read_bytes())[key]
+    except (ValueError, KeyError, TypeError):
+        raise BadFile(f"{file} is not as datasets.save_to_disk writes it: it needs JSON with {key}") from None
+
+
+# ---- Files
+
+
+def open_zst(path: Path, mode: str) -> Any:
+    stream = pa.CompressedInputStream(str(path), "zstd")
+    if Path(path.stem).suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow"):  # their readers go back and forth
+        with stream:
+            return io.BufferedReader(io.BytesIO(stream.read()))
+    return io.BufferedReader(stream)
+
+
+def arrow_records(file: Any, columns: Container[str] | None) -> _Records:
+    """Columns that are not wanted hold `...`."""
+    if file.peek(6).startswith(b"ARROW1"):
+        table = pa.ipc.open_file(file)
+        batches: Any = map(table.get_batch, range(table.num_record_batches))
+    else:
+        batches = table = pa.ipc.open_stream(file)
+    names = table.schema.names
+    used = [name for name in names if columns is None or name.strip().lower() in columns]
+    rows = (row for batch in batches for row in batch.select(used).to_pylist())
+    return enumerate((dict.fromkeys(names, ...) | row for row in rows), 1)
 
 
 def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable) -> _Records:
     """The rows of a table, by its headings. The header tells the delimiter."""
     filled = ((index, line) for index, line in enumerate(lines_of(text, path)) if line.strip(",;\t \n"))
     skipped, header = next(filled, (0, ""))
-    is_tsv = path.name.lower().endswith((".tsv", ".tsv.gz"))
+    is_tsv = ".tsv" in map(str.lower, path.suffixes)
     delimiter = max("\t,;" if is_tsv else ",;\t", key=header.count)
     if named := re.fullmatch(r"sep=(.)\s*", header, re.IGNORECASE):  # Excel's way to name the delimiter
         delimiter = named[1]

@@ -83,6 +83,8 @@ class _Stage(NamedTuple):
     summary: dict[str, Any]  # empty until it has finished
     results: dict[str, _Result]
     config: common.Config | None  # of its newest checkpoint
+    fingerprint: str | None  # likewise
+    parent: str | None  # the fingerprint of the checkpoint that it began from
 
     def series(self, key: str) -> dict[int, Any]:
         """A metric by step. Step 0 is before training."""
@@ -103,12 +105,23 @@ def _read_stage(folder: Path, scores: Scores) -> _Stage:
     try:
         checkpoint = common.load_checkpoint(folder)
         fingerprint, config = checkpoint.fingerprint, checkpoint.config
+        parent = checkpoint.run.get("recipe", {}).get("the parent checkpoint")
     except common.UserError:  # none has been saved yet, or the weights have been cleared away
-        fingerprint, config = None, None
+        fingerprint, config, parent = None, None, None
     # With neither a checkpoint nor a summary, any scores are those of a run that was overwritten.
     stored = scores.read_stored(folder / "eval.json", fingerprint) if fingerprint or summary.exists() else {}
     finished = common.read_json(summary) if summary.exists() else {}
-    return _Stage([*map(json.loads, whole_lines)], finished, scores.results(stored), config)
+    return _Stage([*map(json.loads, whole_lines)], finished, scores.results(stored), config, fingerprint, parent)
+
+
+def _lineage(stages: dict[str, _Stage]) -> dict[str, _Stage]:
+    """The stages that were trained from one before them. Where weights were cleared away, they are taken to be."""
+    kept: dict[str, _Stage] = {}
+    for name, stage in stages.items():
+        is_cleared = any(earlier.summary and not earlier.fingerprint for earlier in kept.values())
+        if not kept or not stage.parent or is_cleared or stage.parent in (one.fingerprint for one in kept.values()):
+            kept[name] = stage
+    return kept
 
 
 def _plots(run: Path, stages: dict[str, _Stage]) -> str:
@@ -173,7 +186,8 @@ def _before_and_after(key: str, series: dict[int, float]) -> dict[str, str]:
 
 
 def write(run: Path, scores: Scores) -> None:
-    stages = {name: _read_stage(run / name, scores) for name in _STAGE_COLORS if (run / name).is_dir()}
+    found = {name: _read_stage(run / name, scores) for name in _STAGE_COLORS if (run / name).is_dir()}
+    stages = _lineage(found)
     manifest = run / "tokens" / "tokens.json"
     if not stages and not manifest.parent.is_dir():
         raise common.UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
@@ -185,6 +199,9 @@ def write(run: Path, scores: Scores) -> None:
     for config in dict.fromkeys(stage.config for stage in stages.values() if stage.config):
         shape = f"depth {config.depth}, width {config.width}, {config.heads} heads, context {config.context:,}"
         facts.append(f"- Model: {common.count_params(config):,} parameters; {shape}, windows {config.window_pattern}")
+    if strangers := [name for name in found if name not in stages]:
+        facts.append(f"- **Left out, as not trained from the models here: {', '.join(strangers)}**")
+        common.log(f"note: the report leaves out {', '.join(strangers)}, as not trained from the models in {run}")
     parts = ["# Report card", "\n".join(facts), "## Training"]
     training = [_training_row(name, stage) for name, stage in stages.items()]
     parts += [scores.markdown_table(training), _plots(run, stages)] if stages else ["Training has not begun."]

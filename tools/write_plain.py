@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out.suffix != ".jsonl" or args.out.exists():
         parser.error("--out must be a .jsonl file that does not exist yet")
     if args.text_column:
-        records = [{"text": text} for text in tok._read_documents(tok._locate(args.file), args.text_column)]
+        part = tok._locate(args.file, args.text_column)
+        records = [{"text": text} for text in tok._read_documents(part, args.text_column)]
     else:
         common.log("reading conversations; for documents, give --text-column text")
         records = list(_conversations(common.parse_source(args.file), args.fields))
