@@ -3267,11 +3267,13 @@ def read_records(
     rows: np.ndarray | None = None,
     keep_case: bool = False,
     others_as: str = ".jsonl",
+    keep_bad: bool = False,
 ) -> Iterator[tuple[str, Any]]:
     """Each record of a file, with its place for error messages. Plain text gets `text_key`.
 
     Keys come in lower case, unless `keep_case`. Of a Parquet file, only `rows` are read, and only `columns`: the others
-    hold `...`. A file of no known format is read as `others_as`.
+    hold `...`. A file of no known format is read as `others_as`. With `keep_bad`, a broken line gives its error in
+    place of a record.
     """
     kind = _format(path) if _format(path) in _FORMATS else others_as
     with _reading(path) as file:
@@ -3285,7 +3287,15 @@ def read_records(
             records = _converted_records(file, path, columns)
         for number, record in records:
             where = f"{path}, {'row' if kind in ('.parquet', '.arrow') else 'line'} {number}"
-            yield where, _tidy(record, where, keep_case=keep_case)
+            try:
+                if isinstance(record, Exception):
+                    raise UserError(record)
+                record = _tidy(record, where, keep_case=keep_case)
+            except UserError as error:
+                if not keep_bad:
+                    raise
+                record = error
+            yield where, record
 
 
 def _parquet_records(file: Any, columns: Container[str] | None, rows: np.ndarray | None) -> Iterator[tuple[int, Any]]:
@@ -3327,10 +3337,17 @@ def _text_pieces(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
         line += piece.count("\n")
 
 
+class _Decimal(float):
+    """A number that remembers how it was written, so that 3.50 is not trained as 3.5."""
+
+    def __init__(self, written: Any) -> None:
+        self.written = written if "e" not in str(written).lower() else repr(self)
+
+
 def _parse_json(text: str, at: int, path: Path, line: int) -> tuple[Any, int]:
     """The value that starts at index `at`, which is on line `line`, and the index past it."""
     try:
-        return json.JSONDecoder().raw_decode(text, at)
+        return json.JSONDecoder(parse_float=_Decimal).raw_decode(text, at)
     except json.JSONDecodeError as error:
         line += text.count("\n", at, min(error.pos, len(text) - 1))
         raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}, column {error.colno})") from None
@@ -3346,11 +3363,14 @@ def _jsonl_records(text: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
             continue
         line = line.strip().removeprefix("\ufeff")  # files that were joined keep a byte-order mark each
         where = f"{path}, line {number}"
-        if line == "[":
-            raise UserError(f"{where}: an array spans several lines, which JSONL forbids; name the file .json")
-        record, end = _parse_json(line, 0, path, number)
-        if end < len(line):
-            raise UserError(f"{where}: text follows the JSON value; JSONL has one value on each line")
+        if line in ("[", "{", "[{"):
+            raise UserError(f"{where}: a value spans several lines, which JSONL forbids; name the file .json")
+        try:
+            record, end = _parse_json(line, 0, path, number)
+            if end < len(line):
+                raise UserError(f"{where}: text follows the JSON value; JSONL has one value on each line")
+        except UserError as error:
+            record = error
         yield number, record
 
 
@@ -3368,7 +3388,7 @@ def _converted_records(file: Any, path: Path, columns: Container[str] | None) ->
         if _format(path) == ".arrow":
             yield from convert.arrow_records(file, columns)
         elif _format(path) == ".json":
-            yield from convert.json_records(_as_text_file(file), path, _check_text, _parse_json)
+            yield from convert.json_records(_as_text_file(file), path, columns, _check_text, _parse_json, _notice_once)
         else:
             yield from convert.csv_records(_as_text_file(file), path, _lines, _notice_once)
 
@@ -3529,7 +3549,7 @@ class Conversation(NamedTuple):
     """Messages that end with the assistant's. As a problem, that last one is what the model must come up with."""
 
     messages: list[Message]
-    answer: str = ""  # what `is_correct` compares a reply with
+    answer: str = ""  # what `is_correct` compares a reply with; `_OR` parts several
     letters: tuple[str, ...] = ()  # the options, in multiple choice
 
 
@@ -3542,6 +3562,11 @@ class Record(Conversation):
 
 # ---- Grading
 
+_OR = "\x1e"  # ASCII's record separator, between answers of which any is right
+# What comes before a stated answer. A heading in Markdown is no mark, nor is "Answer:" before a whole solution.
+_STATING = re.compile(
+    r"(?im)\banswer is\b(?! (?:not|correct|right)\b)|\banswer:(?=\s*.{1,20}\Z)|####(?= *[-$\d.,]+ *$|.{1,200}\Z)"
+)
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # Two measures that differ make an answer wrong. Any other word after a number only says what is counted.
 _MEASURES = (
@@ -3560,16 +3585,18 @@ _QUANTITY = re.compile(
     (?P<per>/(?:{"|".join(_MEASURES)})\b)?""",
     re.VERBOSE | re.IGNORECASE,
 )
-# What stands before or after a number that is only a piece of an expression.
+# What stands before or after a number that is only a piece of an expression, or one guess of several.
 _JOINED_BEFORE = re.compile(
     r"""(?: (?: [\d)}π] | (?<!')\b[a-z] ) \ ?(?:[-+*/^×÷]|\*\*) \ ?[$(]?  # arithmetic
       | (?: [<≤≥≠±] | [<>!]= | \+/- | [^-=>\s]\ ?> ) \ ?[$(]?  # a bound, but no arrow or quotation
       | (?: \\[a-z]+ | sqrt | \b(?:sin|cos|tan|ln) ) \ ?\(? | \b(?:[a-z]|log|exp)\( | (?<!\S)\|  # a function
-      | [a-z\d_^{√/] | \d[,:.] | \d\ x\  | \(-?\d+,\ ? )$""",
+      | [a-z\d_^{√/] | \d[,:.] | \d\ x\  | \(-?\d+,\ ?
+      | (?: \d,?\ or | \bnot | \d,\ \d+, ) \ \$? )$""",
     re.VERBOSE | re.IGNORECASE,
 )
 _JOINED_AFTER = re.compile(
     r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d|![$/×]| ?(?:π|√|\\[a-z])| ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
+    r"|(?:, \d+){0,9},? or [-$]?\d"
 )
 _VARIABLE = re.compile(r"(?:^|[a-z]{2} |[,.:;$(\n] ?)([a-z]) ?= ?$")  # a lone letter, and not the end of a formula
 # Rewrites of LaTeX, Markdown and HTML, in order, that leave a number as `_QUANTITY` reads it.
@@ -3582,6 +3609,7 @@ _TO_PLAIN = (
     (r"\\times|\\cdot", "×"),
     (r"\\([$% ])|\{(,)\}|\\[!,()\[\]]|\*\*([^*]+)\*\*|\bUS(?=\$)", r"\1\2\3"),
     (r"\u2212|\u2013|\b[Nn]egative (?=\d)", "-"),
+    (r"(?<=\d)(?<!\d{4})[ \xa0\u2009\u202f](?=\d{3}(?![\d/]))", ","),
     (r"</?[a-z]+\d?>", " "),
     (r"  +", " "),
 )
@@ -3600,6 +3628,16 @@ def _boxed(text: str) -> str | None:
     return next((rest[:at] for at, depth in enumerate(depths) if found and depth < 0), None)
 
 
+def _given(text: str) -> tuple[str, str]:
+    """The answer that a text gives, and how: "boxed", "stated", or "" if it is just all that follows its thinking."""
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    if boxed := _boxed(text):
+        return boxed, "boxed"
+    *before, last = _STATING.split(text)
+    return (last.lstrip(":* \n").partition("\n")[0], "stated") if before else (text, "")
+
+
 def _alone(text: str) -> re.Match[str] | None:
     """The number that is all of a text, but for its unit and its variable."""
     text = re.sub(r"^\$(.+)\$$", r"\1", _plain(text).strip().rstrip(".")).strip()
@@ -3607,13 +3645,11 @@ def _alone(text: str) -> re.Match[str] | None:
     return found if found and re.fullmatch(r"(?: \(?(?!pi\b)[a-z]{2,}\)?){0,3}", text[found.end() :]) else None
 
 
-def _whole(found: re.Match[str] | None) -> re.Match[str] | None:
-    """A number, unless it is a fragment of an expression."""
-    if not found:
-        return None
-    before, after = found.string[max(0, found.start() - 9) : found.start()], found.string[found.end() :]
-    is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(after)
-    return None if is_joined or (found["sign"] and re.search(r"\d $", before)) else found
+def _is_whole(found: re.Match[str]) -> bool:
+    """Whether a number stands by itself."""
+    before = found.string[max(0, found.start() - 12) : found.start()]
+    is_joined = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(found.string, found.end())
+    return not (is_joined or (found["sign"] and re.search(r"\d $", before)))
 
 
 def _value(found: re.Match[str]) -> Fraction:
@@ -3634,6 +3670,8 @@ def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
 
     if len({unit(one), unit(other)} - {None}) > 1:
         return False
+    if len(one[0] + other[0]) > 200:  # a power of so long a number would take minutes
+        return one[0] == other[0]
     try:  # 50% is both 50 and 0.5
         values = [_value(found) for found in (one, other)]
     except (ZeroDivisionError, ValueError):
@@ -3644,50 +3682,50 @@ def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
 
 def _reference(answer: str) -> tuple[str, Any]:
     """The rule that an answer's form picks, and what that rule compares with."""
-    marked = re.search(r"#### *(.+)$", answer.strip()) or re.search(r"#### *(-?[\d.,]+) *$", answer, re.MULTILINE)
-    if marked and (number := _alone(marked[1])):
-        return "marked", number
-    final = _boxed(answer) or (marked[1] if marked else answer.strip())
+    final, how = _given(answer)
     if number := _alone(final):
-        return "number", number
+        return "marked" if "####" in answer else "number", number
     is_formula = re.search(r"[\\^]|\d[a-z]\b|[\d)] ?[-+*/=] ?[a-z(]|\b[a-z] ?[-+*/=] ?\w\b|^[(\[].*\d", final)
-    is_prose = final == answer.strip() and re.search(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", final)
+    is_prose = how != "boxed" and re.search(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", final)
     return ("symbolic" if is_formula and not is_prose and importlib.util.find_spec("math_verify") else "words"), final
 
 
 def grading_rule(answer: str) -> str:
-    """How `is_correct` takes this answer: "marked" as in GSM8K, "number", "symbolic" or "words"."""
-    return _reference(answer)[0]
+    """How `is_correct` takes this answer: "number", "marked" (a number after ####), "symbolic" or "words"."""
+    return _reference(answer.partition(_OR)[0])[0]
+
+
+def _words(text: str) -> list[str]:
+    """Without case, markup, a final full stop, or the brackets around a letter."""
+    return re.sub(r"^\((\w)\)$", r"\1", _plain(text).casefold().strip("*$\"' .。\n")).split()
 
 
 def is_correct(reply: str, answer: str) -> bool:
-    """Grade what a reply says, by its value where it has one. The form of the answer picks the rule."""
-    (rule, expected), boxed = _reference(answer), _boxed(reply)
+    """Find the answer that a reply gives, and compare it by value, or else as a formula or as words."""
+    if _OR in answer:
+        return any(is_correct(reply, one) for one in answer.split(_OR))
+    (rule, expected), (given, how) = _reference(answer), _given(reply)
     if rule in ("marked", "number"):
-        _, mark, rest = _plain(reply).partition("#### ")
-        if rule == "marked":
-            found = _whole(_QUANTITY.match(rest.lstrip())) if mark else None
+        if how == "boxed":
+            found = _alone(given)
+        elif how == "stated" and re.search(r"\d", given):
+            found = next(filter(_is_whole, _QUANTITY.finditer(_plain(given))), None)
         else:
-            found = _alone(boxed) if boxed else _whole([None, *_QUANTITY.finditer(_plain(reply))][-1])
+            found = next(filter(_is_whole, [*_QUANTITY.finditer(_plain(given))][-1:]), None)
         if not found or not _same_quantity(found, expected):
             return False
-        # Where both name a variable before the number, or a thing after it, they must name the same.
-        variables = [_VARIABLE.search(x.string[: x.start()].lower()) for x in (found, expected)]
-        things = [re.match(r" \(?([a-z]{3})", x.string[x.end() :].lower()) for x in (found, expected)]
-        return all(not (named and meant) or named[1] == meant[1] for named, meant in (variables, things))
-
-    def words(text: str) -> list[str]:
-        return text.casefold().rstrip(". \n").strip("$").split()
-
-    if words(expected) in (words(reply), words(boxed or reply)) or words(reply) == words(answer):
+        named, meant = (_VARIABLE.search(x.string[: x.start()].lower()) for x in (found, expected))
+        return not (named and meant) or named[1] == meant[1]  # y = 3 is not x = 3
+    first_sentence = given.partition(". ")[0] if how == "stated" else given
+    if _words(expected) in (_words(given), _words(first_sentence)) and given:
         return True
-    if rule == "symbolic":
-        import math_verify
+    if rule != "symbolic" or len(given) > 1000:
+        return False
+    import math_verify
 
-        if not boxed and "$" not in reply:  # it finds formulas only in LaTeX
-            reply = f"${reply.rstrip('. ').rpartition(' is ')[2]}$"
-        return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(reply))
-    return False
+    if how == "boxed" or "$" not in given:  # it finds formulas only in LaTeX
+        given = f"${given.rstrip('. ').strip('$').rpartition(' is ')[2]}$"
+    return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(given))
 
 
 # ---- Building conversations
@@ -3720,7 +3758,7 @@ def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[st
 # ---- Users' files. The plain shapes are read here, and tools/convert.py rewrites any other as one of them.
 
 # From --fields: the columns for "system", "prompt", "answer" and "ignore". An empty list for "answer" means that only
-# the prompts are wanted, each as a `Record`.
+# the prompts are wanted, each as a `Record`. The key "skip-bad" means that bad records are left out.
 Fields = dict[str, list[str]]
 _NO_ANSWER = "(none)"  # stands in for the reply to such a prompt
 
@@ -3728,7 +3766,7 @@ _NO_ANSWER = "(none)"  # stands in for the reply to such a prompt
 def _as_text(value: Any, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
         raise ValueError(f"{name} must be some text, not {value!r:.40}")
-    return format(Decimal(str(value)), "f") if isinstance(value, float) else str(value)  # 0.00001, and not 1e-05
+    return format(Decimal(str(getattr(value, "written", value))), "f") if isinstance(value, float) else str(value)
 
 
 def _is_sum(expression: str, result: str) -> bool:
@@ -3748,7 +3786,7 @@ def _is_plain(record: Any) -> bool:
     """Whether `_read_plain` knows all that a record holds, and so would drop nothing."""
     match record:
         case {"question": str(), "answer": str() | int() | float(), **others}:
-            return not others
+            return not others and not any(re.match(r"""\s*\[\s*[{'"]""", str(text)) for text in record.values())
         case {"messages": list(turns), "answer": str(answer), "letters": list(letters), **others} if answer in letters:
             pass
         case {"messages": list(turns), "answer": str(answer), **others} if answer.strip():
@@ -3757,7 +3795,8 @@ def _is_plain(record: Any) -> bool:
             pass
         case _:
             return False
-    return not others and all(map(_is_plain_turn, turns))
+    is_plain = not others and all(map(_is_plain_turn, turns))
+    return is_plain and bool(re.fullmatch("s?(ua)*u?", "".join(turn["role"][0] for turn in turns)))
 
 
 def _is_plain_turn(turn: Any) -> bool:
@@ -3800,17 +3839,15 @@ def _read_plain(record: dict[str, Any], counts: Counter[str], prompts_only: bool
         turns, answer = [*turns, _reply(_NO_ANSWER if prompts_only else answer)], None
     elif prompts_only:
         answer = None
-    elif answer and "letters" not in record:
+    elif answer and "letters" not in record and _OR not in answer:
         counts["answer(s) beside a reply are what RL and evaluation grade against"] += 1
 
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
-        role, name = turn["role"], f"message {number}"
-        expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
-        if role != expected and (role, number) != ("system", 1):
-            raise ValueError(f"{name} has the role {role!r} where the {expected}'s turn should come")
-        if turn["content"] or role != "system":
-            messages.append({"role": role, "content": _content(turn["content"], name)})
+        if turn["role"] == "assistant" and not any(message["role"] == "user" for message in messages):
+            messages.append({"role": "user", "content": ""})  # a greeting answers an empty question, as in the server
+        if turn["content"] or turn["role"] != "system":
+            messages.append({"role": turn["role"], "content": _content(turn["content"], f"message {number}")})
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("the assistant never speaks, so there is nothing to learn")
 
@@ -3863,23 +3900,23 @@ class _Reader:
 
 
 def _parse_records(
-    records: Iterable[tuple[str, Any]], parse: Callable[[Any, str], Conversation | None], *, lenient: bool
-) -> Iterator[Conversation]:
-    """A bad record is an error. `lenient` allows one in twenty, for public data that a user cannot mend."""
-    problems, count = [], 0
+    records: Iterable[tuple[str, Any]], parse: Callable[[Any, str], Conversation | None], limit: int | None = None
+) -> tuple[list[Conversation], list[str]]:
+    """The first `limit` conversations, and what is wrong with each bad record on the way to them."""
+    rows, problems = [], []
     for where, record in records:
-        count += 1
         try:
+            if isinstance(record, UserError):
+                raise record
             if found := parse(record, where):
-                yield found
+                rows.append(found)
+        except UserError as error:
+            problems.append(str(error))
         except (LookupError, TypeError, ValueError) as error:
             problems.append(f"{where}: {'it lacks ' if isinstance(error, KeyError) else ''}{error}")
-            if not lenient:
-                break
-    if problems and (not lenient or len(problems) > count / 20):
-        raise UserError(problems[0])
-    if problems:
-        log(f"left out {len(problems):,} of {count:,} records, such as {problems[0]}")
+        if len(rows) == limit:
+            break
+    return rows, problems
 
 
 def _prompt_key(conversation: Conversation) -> str:
@@ -3906,9 +3943,14 @@ def _conversation_files(source: Source) -> list[Path]:
 def _read_conversations(source: Source, fields: Fields | None) -> list[Conversation]:
     reader = _Reader(source.name, fields or {})
     # A user's reward gets each record with its keys as they were written.
-    read = functools.partial(read_records, columns=reader, keep_case=reader.prompts_only)
+    read = functools.partial(read_records, columns=reader, keep_case=reader.prompts_only, keep_bad=True)
     records = itertools.chain.from_iterable(map(read, _conversation_files(source)))
-    rows = list(itertools.islice(_parse_records(records, reader, lenient=False), source.limit))
+    rows, problems = _parse_records(records, reader, source.limit)
+    if problems and not (rows and "skip-bad" in (fields or {})):
+        cure = f". {len(problems):,} record(s) are bad and {len(rows):,} good; --skip-bad leaves out the bad"
+        raise UserError(problems[0] + (cure if rows else ""))
+    if problems:
+        log(f"{source.name}: left out {len(problems):,} bad record(s), such as {problems[0]}")
     for notice in reader.notices():
         log(f"{source.name}: {notice}")
     if source.split == "heldout":
@@ -3986,8 +4028,14 @@ def _read_data_set(source: Source) -> list[Conversation]:
     files = _data_set_files(data_set, source.split)
 
     def parse(records: Iterable[tuple[str, Any]]) -> list[Conversation]:
-        lenient = source.split != "test" or source.name == "smoltalk"  # a benchmark's score needs every row
-        return list(_parse_records(records, lambda row, _: data_set.parse(row), lenient=lenient))
+        rows, problems = _parse_records(records, lambda row, _: data_set.parse(row))
+        # A user cannot mend public data, so one record in twenty may be bad. But a benchmark's score needs every row.
+        is_benchmark = source.split == "test" and source.name != "smoltalk"
+        if problems and (is_benchmark or len(problems) > (len(rows) + len(problems)) / 20):
+            raise UserError(problems[0])
+        if problems:
+            log(f"left out {len(problems):,} of {len(rows) + len(problems):,} records, such as {problems[0]}")
+        return rows
 
     if not source.limit:
         return shuffled(parse(itertools.chain(*map(read_records, files))), seed=42)
@@ -4474,10 +4522,18 @@ def training_devices(
 def add_fields_flag(parser: Parser) -> None:
     class Parse(argparse.Action):
         def __call__(self, parser: Any, args: argparse.Namespace, words: Any, _: Any = None) -> None:
-            args.fields = load_tool("convert", "--fields").add_fields(args.fields or {}, words, parser.error)
+            fields = args.fields or {}
+            args.fields = (
+                load_tool("convert", "--fields").add_fields(fields, words, parser.error)
+                if words
+                else fields | {"skip-bad": []}
+            )
 
     about = "the columns of your files, as in: system=rules prompt=title,text answer=reply ignore=label"
     parser.add_argument("--fields", action=Parse, nargs="+", metavar="ROLE=COLUMNS", help=about)
+    parser.add_argument(
+        "--skip-bad", action=Parse, nargs=0, dest="fields", help="leave out bad records, and count them"
+    )
 
 
 def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_frac: float, eval_every: int) -> Parser:
@@ -4520,8 +4576,9 @@ def _preview(args: argparse.Namespace, sources: Sequence[str], sampled: bool) ->
     for row in in_turn[: args.preview]:
         if sampled:
             tokens = tokenizer.prompt(row.messages[:-1])
+            answer = row.answer.replace(_OR, " | ")
             note = " [too long, so left out]" if len(tokens) > config.context else ""
-            print(f"{tokenizer.decode(tokens)}⟦a sampled reply⟧\nthe answer to match: {row.answer}{note}\n")
+            print(f"{tokenizer.decode(tokens)}⟦a sampled reply⟧\nthe answer to match: {answer}{note}\n")
             continue
         tokens, trained = (np.asarray(array).tolist() for array in tokenizer.render(row.messages)[:2])
         for is_target, span in itertools.groupby(range(min(len(tokens), config.context + 1)), trained.__getitem__):
@@ -4592,8 +4649,8 @@ def earlier_extensions(manifest: dict[str, Any]) -> list[str]:
 
 
 def _earlier_length(run: Run, resumed: Checkpoint | None) -> int | None:
-    """The length of a run that began under format 1, whose reader made other conversations of some files."""
-    if run.rule("reader", 2, formerly=1) == 1 and resumed:
+    """The length of a run whose reader, in an earlier release, made other conversations of some files."""
+    if run.rule("reader", 3, formerly=1) < 3 and resumed:
         log("note: this run began with an earlier reader of conversations, so its remaining batches may differ")
         return resumed.run["steps"]
     return None

@@ -10,9 +10,10 @@ it knew, so --keep adds some conversations to each step, which are trained as in
 """
 
 import argparse
+import contextlib
+import copy
 import itertools
 import math
-import numbers
 import runpy
 import traceback
 from collections import Counter
@@ -93,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates, peak = _RATES.suited_to(config).with_flags(args), common.tuning_peak(args, base.total_batch_size)
-    replies, judge = args.examples_per_step * args.num_samples, _make_judge(function, tokenizer)
+    replies = args.examples_per_step * args.num_samples
+    judge = _make_judge(function, tokenizer, needs_mark="gsm8k" in (common.parse_source(text).name for text in sources))
     replayed = math.ceil(replies / 4) if args.keep and args.keep_rows is None else args.keep_rows or 0
 
     def layout_for(length: int) -> common.Layout:
@@ -116,6 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         lengths = common.choose_lengths(devices, layout, typical, steps * replies / 4)
         if not function:
             _describe_answers(train)
+        elif replayed:
+            log("note: --keep is weighed for rewards from 0 to 1. Rewards ten times as wide weaken it ten times")
 
         def evaluate(state: common.State) -> dict[str, float]:
             model = run.model(state)
@@ -155,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _keep_fields(args: argparse.Namespace) -> common.Fields:
     """What is kept needs its answers, even under --reward."""
-    return {role: names for role, names in (args.fields or {}).items() if names}
+    return {role: names for role, names in (args.fields or {}).items() if names or role != "answer"}
 
 
 def _load_kept(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[list[common.Example]], int]:
@@ -182,7 +186,7 @@ def _describe_answers(problems: list[Conversation]) -> None:
     log("answers, by the rule that grades them: " + ", ".join(f"{n:,} {rule}" for rule, n in Counter(rules).items()))
     if "words" in rules:
         log(
-            f"warning: only a word-for-word reply matches {rules.count('words'):,} of them, such as "
+            f"warning: only a word-for-word answer matches {rules.count('words'):,} of them, such as "
             f"{problems[rules.index('words')].answer[:60]!r}. Write decimals with a point; for formulas, "
             "pip install math-verify; for anything else, give --reward"
         )
@@ -217,7 +221,8 @@ def _describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({Path(last.filename).name}, line {last.lineno})"
 
 
-def _make_judge(function: _Reward | None, tokenizer: common.Tokenizer) -> _Judge:
+def _make_judge(function: _Reward | None, tokenizer: common.Tokenizer, needs_mark: bool = False) -> _Judge:
+    """`needs_mark` is for GSM8K, whose benchmark counts only a number after ####. RL must not train the mark away."""
     special = tokenizer.special
 
     def said(tokens: list[int]) -> _Said:
@@ -236,17 +241,21 @@ def _make_judge(function: _Reward | None, tokenizer: common.Tokenizer) -> _Judge
         question = problem.messages[-2]["content"]
         where = getattr(problem, "where", f"the question {question[:60]!r}")
         if not function:
-            value: Any = reward(problem, tokenizer.spoken(tokens))
+            text = tokenizer.spoken(tokens)
+            if needs_mark and "####" in problem.answer and "#### " not in text:
+                return 0.0
+            value: Any = reward(problem, text)
         else:
+            row = getattr(problem, "row", {"question": question, "answer": problem.answer})
             try:
-                value = function(
-                    dict(getattr(problem, "row", {"question": question, "answer": problem.answer})), said(tokens)
-                )
+                value = function(copy.deepcopy(row), said(tokens))  # a copy, so that no edit outlives the call
             except Exception as error:
                 raise UserError(f"{where}: --reward raised {_describe_error(error)}; saved steps are kept") from None
-        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise UserError(f"{where}: the reward is {value!r}, and not a finite number; saved steps are kept")
-        return float(value)
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(value):  # which takes any kind of number, and no text
+                return float(value)
+        shown = "too large" if isinstance(value, int) else f"{value!r:.60}"
+        raise UserError(f"{where}: the reward is {shown}, and not a finite number; saved steps are kept")
 
     return judge
 

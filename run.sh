@@ -327,6 +327,7 @@ review_heldout() {
         local fields=${SFT_FLAGS#*--fields}
         CHAT_TESTS="$CHAT_EVAL --fields${fields%% --*}"
     fi
+    [[ -z $CHAT_TESTS || ${SFT_FLAGS:-} != *--skip-bad* ]] || CHAT_TESTS="$CHAT_TESTS --skip-bad"
 }
 
 # What a stage and those after it wrote, and nothing that a user has put beside it. The last goes first, so that a stop

@@ -99,20 +99,24 @@ def test_gaps_small_numbers_and_calculator_calls(tmp_path):
     assert [part["text"] for part in call[1]["content"]] == ["6*7", "42", "#### 42"]
 
 
-def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys):
-    path = support.write_jsonl(tmp_path / "a.jsonl", [*EXPECTED * 10, []])
-    assert len(list(common._parse_records(common.read_records(path), common._Reader("a", {}), lenient=True))) == 20
+def test_a_public_data_set_may_lose_a_few_bad_records_but_not_many(tmp_path, capsys, monkeypatch):
+    path, good = tmp_path / "a.jsonl", {"question": "Six sevens?", "answer": "#### 42"}
+    monkeypatch.setattr(common, "_data_set_files", lambda *_: [path])
+    support.write_jsonl(path, [*[good] * 20, {}])
+    assert len(common._read_data_set(common.Source("gsm8k"))) == 20
     assert "left out 1 of 21" in capsys.readouterr().err
-    support.write_jsonl(path, [*EXPECTED, []])
+    with pytest.raises(common.UserError, match="line 21"):
+        common._read_data_set(common.Source("gsm8k", "test"))
+    support.write_jsonl(path, [good, good, {}])
     with pytest.raises(common.UserError, match="line 3"):
-        list(common._parse_records(common.read_records(path), common._Reader("a", {}), lenient=True))
+        common._read_data_set(common.Source("gsm8k"))
 
 
 USER, SYSTEM = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}
 GOOD = jsonl(RECORDS[1:]).encode()
 BROKEN = {
-    "lone-system.jsonl": (GOOD + jsonl([[SYSTEM]]).encode(), "line 2: the assistant never speaks"),
-    "two-users.jsonl": (GOOD + jsonl([[USER, USER]]).encode(), "line 2: message 2 has the role 'user'"),
+    "lone-system.jsonl": (GOOD + jsonl([[SYSTEM]]).encode(), "line 2: the user never speaks"),
+    "two-users.jsonl": (GOOD + jsonl([[USER, USER]]).encode(), "line 2: the assistant never speaks"),
     "cut.jsonl": (GOOD + b'\n{"question": "a', "line 3: not valid JSON"),
     "array.jsonl": (json.dumps(RECORDS, indent=1).encode(), "line 1: .*name the file .json"),
     "joined.jsonl": (GOOD.strip() + GOOD, "line 1: text follows"),
@@ -212,7 +216,7 @@ def test_arithmetic_answers_are_what_the_words_ask_for():
     ("reply", "answer", "right"),
     [
         ("So #### 1,000", "x\n#### 1000", True),
-        ("It is 1000", "x\n#### 1000", False),
+        ("It is 1000", "x\n#### 1000", True),
         ("3 and 4 make 7.", "7", True),
         ("It is 7, not 8", "7", False),
         ("The answer is -7.", "7", False),
@@ -425,7 +429,7 @@ def test_words_are_counted_by_any_pattern(pattern):
 
 
 def test_the_stock_patterns_are_counted_the_fast_way():
-    patterns = common.SPLIT_PATTERN, common.PORTABLE_PATTERN
+    patterns = common.SPLIT_PATTERN, common.PORTABLE_PATTERN, tok._MARKS_PATTERN
     assert tuple(zlib.crc32(pattern.encode()) for pattern in patterns) == tok._SPLITS_AT_SPACES
 
 

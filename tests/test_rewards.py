@@ -3,10 +3,15 @@
 import json
 import re
 import warnings
+from decimal import Decimal
+from fractions import Fraction
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import support
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import common
 import core_eval
@@ -60,7 +65,7 @@ def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
         ),
         ("€5", ["5 euros", "So $5$."], ["$5"]),
         ("60", ["60 km/h", "60°C", "$60/h", r"\boxed{60\ \text{cm}}"], [r"\sqrt 60", r"3 \div 60", "60½"]),
-        ("5 km east", ["5", "5 km east of here"], ["5 km west", "5 km^2"]),
+        ("5 km east", ["5", "5 km east of here"], ["5 m east", "5 km^2"]),
         ("So\n#### 72\nThe answer is: 72", ["#### 72"], ["#### 72,5", "#### 72.0.1"]),
         ("x = 3", ["3", "As y = 2, X = 3.", "x = d/t = 3", "x = y = 3", "x = 1 m + 2 m = 3 m"], ["y = 3", "So y=3"]),
         ("y=3", ["$y = 3$"], [r"\boxed{x = 3}", "y < 3", "2y >= 3", "3 ≤ y", "y != 3", "age > 3", "≤ 3", "+/- 3"]),
@@ -71,11 +76,65 @@ def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
             ["f(7)", "ln 7", "|7|", "±7", "x ± 7"],
         ),
         ("4 July", ["4 july."], ["4 June", "4"]),
-        ("So\n#### 3", ["#### 3 apples"], ["#### 3/4", "#### 3+4", "3"]),
+        ("So\n#### 3", ["#### 3 apples", "3", "#### Step 1\nIt is 3"], ["#### 3/4", "#### 3+4"]),
+        ("12", ["The answer is 3 * 4 = 12.", "12. My answer is correct."], ["The answer is not 12", "11 or 12"]),
+        ("7", ["Answer: first take 3, then add 4 to get 7.", "Answer:\n7"], ["It is 5, 6, 7", "The answer is 7 or 8"]),
+        ("(B)", ["B", "So the answer is (B).", "Answer: b"], ["(A)", "B or C", "The answer is (A). Not (B)", ""]),
+        ("St. Louis", ["The answer is St. Louis."], ["The answer is St. Paul."]),
+        ("] )", ["] )"], [") ]", ")", ""]),
     ],
 )
 def test_an_answer_is_graded_by_its_value(answer, right, wrong):
     assert [reply for reply in right + wrong if common.is_correct(reply, answer)] == right
+
+
+WRAPPINGS = ["{}", "So the answer is {}.", r"\boxed{{{}}}, in 2 steps", "<answer>{}</answer> 5", "Sum 1.\n#### {}"]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(-(10**7), 10**7), st.integers(1, 99), *[st.sampled_from(WRAPPINGS)] * 3, st.sampled_from(", _"))
+def test_only_the_given_number_counts_however_it_is_given(number, error, way, reference_way, thought_way, thousands):
+    def reply(value, thought):
+        written = f"{value:,}".replace(",", thousands).replace("_", "")
+        return f"<think>{thought_way.format(thought)}</think>{way.format(written)}"
+
+    answer = reference_way.format(number)
+    assert common.is_correct(reply(number, number + error), answer)
+    assert not common.is_correct(reply(number + error, number), answer)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*"0129 .,^/-e$%{}()\n", r"\boxed{", "####", "answer is ", "</think>", "or"])))
+def test_any_text_is_graded_and_no_thought_counts(pieces):
+    text = "".join(pieces)
+    assert common.is_correct(text, "no such words") is False
+    assert common.is_correct(f"{text}</think>7", "7") and not common.is_correct(f"{text}</think>8", "7")
+    assert common.is_correct("no such words", text) is False
+
+
+def test_a_huge_number_is_never_worked_out(monkeypatch):
+    monkeypatch.setattr(common, "_value", None)
+    for huge in ("9" * 1000 + "^999", "9" * 4000):
+        assert not common.is_correct(huge, "9") and common.is_correct(huge, huge)
+
+
+def test_rl_on_gsm8k_pays_only_for_the_mark_that_its_benchmark_needs():
+    problem = common._exchange("q", "#### 18")
+    for needs_mark, rewards in [(True, [1, 0]), (False, [1, 1])]:
+        judge = rl._make_judge(None, TOKENIZER, needs_mark)
+        assert [judge(problem, [*text]) for text in (b"#### 18", b"18")] == rewards
+
+
+def test_a_reward_may_be_any_kind_of_number_and_cannot_edit_its_row(tmp_path):
+    path = support.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "seen": [0.5]}])
+    (problem,) = problems_in(path, {"answer": []})
+    judge = rl._make_judge(lambda row, _: row["seen"].append(0) or sum(row["seen"]) * len(row["seen"]), TOKENIZER)
+    assert [judge(problem, [1]), judge(problem, [1])] == [1, 1]
+    for value in (jnp.ones((), jnp.bfloat16), np.ones(()), np.True_, Decimal(1), Fraction(1)):
+        assert rl._make_judge(lambda *_, value=value: value, TOKENIZER)(problem, [1]) == 1
+    for value in (10**400, 10**5000, "1", None, [1], np.ones(2), Decimal("sNaN")):
+        with pytest.raises(common.UserError, match="not a finite number"):
+            rl._make_judge(lambda *_, value=value: value, TOKENIZER)(problem, [1])
 
 
 def test_chatcore_keeps_nanochats_rule_for_gsm8k():
@@ -140,6 +199,7 @@ def test_rl_replays_what_it_keeps_warns_of_no_signal_and_survives_a_failing_rewa
     notices = support.run("rl", *flags, "--reward", f"{rewards}:uses_calculator", "--out", tmp_path / "a").stderr
     lines = support.read_metrics(tmp_path / "a")
     assert "no signal for 5 steps" in notices and lines[0]["all_alike"] == 1 and lines[0]["cut_off"] > 0.5
+    assert "--keep is weighed for rewards from 0 to 1" in notices
     assert lines[-1]["keep_bpb"] < 0.99 * lines[0]["initial_keep_bpb"]
 
     error = support.run("rl", *flags, "--reward", f"{rewards}:failing", "--out", tmp_path / "b", status=1).stderr

@@ -61,11 +61,25 @@ RIGHT = {
     "train_false.jsonl": ("Half of ten?|BAD Four.Try again.|[Five.]", 3, ""),
     "trl_lists.jsonl": ("Name a herb.|[Basil.]", 2, ""),
     "weight_zero.jsonl": ("Legs on a spider?|BAD Six.Count again.|[Eight.]", 2, ""),
+    "arrow_folder": ("What is 0 plus 4?|[4]", 5, ""),
+    "choices_in_cell.csv": (
+        "Multiple Choice question: Which one flies?\n- trout=A\n- swift=B\n- mole=C\n- crab=D\n\n"
+        "Respond only with the letter of the correct answer.|[B]", 2, "read as lists",
+    ),
+    "joined.csv": ("What colour is grass?|[Green.]", 4, "header comes again"),
+    "lists_in_cells.csv": ("Name a metal.|[Tin.]", 3, "read as lists"),
+    "loose_turns.jsonl": ("Is the shop open?|[Until six.]", 3, "1 turn.s. that run on.*1 opening greeting"),
+    "pairs_as_turns.json": ("Answer in a word.\n\nColour of coal?|[Black.]And of snow?|[White.]", 2, ""),
+    "short_input.jsonl": ("How long is this list?\n\n[]|[0]", 3, ""),
+    "verl.parquet": ("What is 2 times 3?|[6]", 6, "not used: 'data_source'"),
+    "wrapped.json": ("0 + 2 =|[2]", 4, "the list 'examples'"),
     "excel_sep_line.csv": ("Name a tree.|[Oak.]", 1, ""),
     "hf_folder": ("a|[b]", 2, "left out 1 file.*README.md"),
     "tsv_leading_quote.tsv": ('Quote someone|["Be brief," she said.]', 2, "read as text"),
 }  # fmt: skip
 REFUSED = {
+    "array_on_one_line.jsonl": "line 1: this is an array of records.*named .json",
+    "one_empty_answer.json": "1 record.s. are bad and 39 good; --skip-bad",
     "images.json": "line 2: the record has images",
     "tools.jsonl": "line 1: message 2 has tool_calls",
     "title_above_header.csv": "line 1 is taken for the header",
@@ -74,7 +88,7 @@ REFUSED = {
 
 
 def case(name):
-    (path,) = CASES.glob(f"*/{name}")
+    (path,) = [*CASES.glob(f"conversations/{name}"), *CASES.glob(f"files/{name}")]
     return path
 
 
@@ -93,6 +107,53 @@ def test_a_published_shape_is_trained_as_its_authors_meant(preview, capsys, name
 def test_what_cannot_be_learnt_or_is_ambiguous_is_refused(preview, capsys, name):
     with pytest.raises(common.UserError, match=REFUSED[name]):
         preview(capsys, case(name))
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_each_case_reads_the_same_as_windows_saves_it(preview, capsys, tmp_path, encoding, newline):
+    for path in map(case, RIGHT):
+        if path.is_file() and path.suffix != ".parquet":
+            (tmp_path / path.name).write_text(path.read_text("utf-8-sig"), encoding, newline=newline)
+            assert preview(capsys, tmp_path / path.name)[0] == preview(capsys, path)[0]
+
+
+def test_what_was_written_is_what_is_trained(preview, capsys, tmp_path):
+    rows = preview(capsys, case("short_input.jsonl"))[0]
+    assert rows[1:] == ["Add 1 to this number.\n\n1|[2]", "What does one roll cost?|[3.50]"]
+    rows = preview(capsys, case("loose_turns.jsonl"))[0]
+    assert rows[1].startswith("Hello.\n\nDo you sell rope?|") and rows[2].startswith("|[Welcome in.]Where")
+    (tmp_path / "a.csv").write_text('question,answer\nq,a\n\ufeff"Answer","Question"\nb,r\n')
+    assert preview(capsys, tmp_path / "a.csv")[0] == ["q|[a]", "r|[b]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", json.dumps({"question": "q", "answer": "a"}, indent=1), "spans several lines.*name the file .json"),
+        ("a.txt", "question\tanswer\nq\ta\n", "is named .tsv"),
+        ("a.csv", "question,choices,answer\nq,['x' 'y'],1\n", "choices looks like a printed list"),
+        ("a.csv", "prompt,completion\nq,\"[{'role': 'assistant', 'content': 'cut\"\n", "looks like a printed list"),
+    ],
+)
+def test_a_file_in_another_form_than_it_seems_is_named_as_such(preview, capsys, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(common.UserError, match=message):
+        preview(capsys, tmp_path / name)
+
+
+def test_bad_records_are_counted_and_left_out_on_request(preview, capsys, tmp_path):
+    notices = preview(capsys, case("one_empty_answer.json"), "--skip-bad")[1]
+    assert "left out 1 bad record" in notices and "39 conversations" in notices
+    (tmp_path / "a.jsonl").write_text('{"question": "q\n{"q": "q", "a": "a"}\n{"q": "\\ud800", "a": "a"}\n')
+    (tmp_path / "a.csv").write_text("q,a,n\nq,a,b,c\nq,a,\nq,,\n")
+    for name in ("a.jsonl", "a.csv"):
+        flags = ("--fields", "prompt=q", "answer=a")
+        with pytest.raises(common.UserError, match="2 record.s. are bad and 1 good"):
+            preview(capsys, tmp_path / name, *flags)
+        for given in ((*flags, "--skip-bad"), ("--skip-bad", *flags)):
+            assert preview(capsys, tmp_path / name, *given)[0] == ["q|[a]"]
+    with pytest.raises(common.UserError, match="line 1"):  # with nothing left
+        preview(capsys, tmp_path / "a.jsonl", "--skip-bad")
 
 
 def test_no_case_is_left_out():
@@ -132,7 +193,14 @@ TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
         ({"question": "q", "answer": "a", "label": "b"}, "answer=label", "q|[b]", "not used: 'answer'"),
         ({"messages": TURNS, "image": "x", "label": False}, "ignore=image,label", "q|[a]", ""),
         ({"question": "q", "choices": ["x", "y"], "answer": "1"}, "", f"{ASK}|[B]", "counted from 0"),
-        ({"input": "x", "context": "c", "prompt": "c q x", "completion": "a"}, "", "c q x|[a]", ""),
+        ({"context": "c" * 30, "prompt": "c" * 30 + " q", "completion": "a"}, "", "c" * 30 + " q|[a]", "already"),
+        ({"input": "x", "context": "c", "prompt": "c q x", "completion": "a"}, "", "c\n\nc q x\n\nx|[a]", "joined"),
+        ({"Doc": {"Q": "q", "a": {"b": "a"}}}, "prompt=doc.q answer=doc.a.b", "q|[a]", ""),
+        ({"conversation": [["q", "a"], ["r", "b"]]}, "", "q|[a]r|[b]", ""),
+        ({"messages": [*TURNS, TURNS[1] | {"weight": 0}, TURNS[1]]}, "", "q|[a]\n\na[\n\na]", "2 turn(s) that run on"),
+        ({"messages": json.dumps(TURNS), "tools": "[]"}, "", "q|[a]", "read as lists"),
+        ({"question": "q", "answer": "['x', 'y']"}, "", "q|[['x', 'y']]", "trained as text"),
+        ({"question": "q", "answer": '[{"role": "admin"}]'}, "", 'q|[[{"role": "admin"}]]', ""),
         ({"question": "q", "answer": "a", "body": "b"}, "prompt=question", "q|[a]", "not used: 'body'"),
         ({"history": [TURNS[0], TURNS[1] | {"masked": True}], "query": "r", "response": "b"}, "", "q|ar|[b]", ""),
         ({"question": "q", "answer": "a"}, "system=rules", "q|[a]", "'rules', which no record has"),

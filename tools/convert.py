@@ -7,12 +7,14 @@ common.py loads this file when it meets something that is not plain, and gets pl
 Importing common.py here would make a cycle, so it passes in the few of its functions that are needed.
 """
 
+import ast
 import csv
 import io
 import itertools
 import json
 import re
 import string
+import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +23,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 _Item = dict[str, Any]  # a record, a turn or a part
-_Records = Iterator[tuple[int, Any]]  # each with its line
+_Records = Iterator[tuple[Any, Any]]  # each with its line; a bad one is its error
 _MAX_FIELD = 1 << 27  # characters in a CSV field
 _MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
 
@@ -164,7 +166,8 @@ def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable)
 
     def read(quoting: Any = csv.QUOTE_MINIMAL) -> Any:
         text.seek(0)
-        lines = itertools.islice(lines_of(text, path), skipped, None)
+        # Files that were joined keep a byte-order mark each.
+        lines = (line.removeprefix("\ufeff") for line in itertools.islice(lines_of(text, path), skipped, None))
         return csv.reader(
             lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, quoting=quoting, strict=True
         )
@@ -177,6 +180,7 @@ def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable)
             notice(f"{path}: its quotation marks do not enclose whole fields, so they are read as text")
             quoting = csv.QUOTE_NONE
     reader, line = read(quoting), skipped + 1
+    rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
     try:
         headings = [name.strip() for name in next(reader, ())]
         names = [name or f"column {at}" for at, name in enumerate(headings, 1)]
@@ -184,22 +188,32 @@ def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable)
             raise csv.Error("two columns have the same name")
         line = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                if len(cells) < len(names) or any(cells[len(names) :]):
-                    title = f" (line {skipped + 1} is taken for the header: remove it if it is a title above that)"
-                    raise csv.Error(
-                        f"{len(cells)} fields under {len(names)} headings{title if len(names) == 1 else ''}"
-                    )
+            said = [cell.strip().lower() for cell in cells if cell.strip()]
+            if said and sorted(said) == sorted(name.lower() for name in headings if name):
+                notice(f"{path}: the header comes again, as where files were joined, and is not trained on")
+                headings = [name.strip() for name in cells]  # the next file's columns may be in another order
+                names = [name or f"column {at}" for at, name in enumerate(headings, 1)]
+            elif said and (len(cells) < len(names) or any(cells[len(names) :])):
+                title = f" (line {skipped + 1} is taken for the header: remove it if it is a title above that)"
+                fault = f"{len(cells)} fields under {len(names)} headings{title if len(names) == 1 else ''}"
+                yield line, BadFile(f"{path}, line {line}: {fault}; {rule}")
+            elif said:
                 if delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(cells) == 1) for cell in cells):
                     raise csv.Error("a quotation mark seems to join several rows into one (JSONL leaves no doubt)")
                 yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in headings}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
         raise BadFile(f"{path}, line {line}: {error}; {rule}") from None
 
 
-def json_records(file: IO[str], path: Path, check_text: Callable, parse_json: Callable) -> _Records:
+def json_records(
+    file: IO[str],
+    path: Path,
+    columns: Container[str] | None,
+    check_text: Callable,
+    parse_json: Callable,
+    notice: Callable,
+) -> _Records:
     """The elements of an array, or else one value after another. An array of turns is one record."""
     text = file.read(_MAX_JSON + 1)
     if len(text) > _MAX_JSON:
@@ -214,11 +228,32 @@ def json_records(file: IO[str], path: Path, check_text: Callable, parse_json: Ca
     line, counted, next_value = 1, 0, re.compile(r"[^\s,]").search
     while found := next_value(text, at, end):
         line += text.count("\n", counted, found.start())
-        counted = found.start()
+        is_first, counted = not at, found.start()
         record, at = parse_json(text, counted, path, line)
         if at > end:
             raise BadFile(f"{path}, line {line}: not valid JSON (the array is never closed)")
-        yield line, record
+        if is_first and at == len(text) and (key := _wrapped_key(record, columns)):
+            notice(f"{path}: reading the list {key!r} as its records, and no other key")
+            yield from ((f"{line}, record {number} of {key!r}", one) for number, one in enumerate(record[key], 1))
+        else:
+            yield line, record
+
+
+def _wrapped_key(value: Any, columns: Container[str] | None) -> str | None:
+    """Where an object keeps its one list of records, unless it is a record itself."""
+    if not isinstance(value, dict) or columns is None:
+        return None
+    lists = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    if len(lists) != 1 or _role(first := _lower(value[lists[0]][0])):
+        return None
+    wanted = _ALL_NAMES if "" in columns else columns  # a user's reward wants every column
+    others = [key for key in _lower(value) if key in wanted and key not in ("system", "label")]
+    holds_conversations = others == [lists[0].lower()] and first.keys() & _NAMES_OF["turns"]
+    return lists[0] if not others or holds_conversations else None
+
+
+def _lower(item: _Item) -> _Item:
+    return {key.strip().lower(): value for key, value in item.items()}
 
 
 # ---- Conversations
@@ -240,6 +275,8 @@ _NAMES_OF = {
 # Where a row has several prompts or answers, those that go together come first.
 _PAIRS = [*zip(_NAMES_OF["prompt"][:4], _NAMES_OF["answer"][:4], strict=True)]
 _PAIRS += itertools.product(_NAMES_OF["prompt"], _NAMES_OF["answer"])
+_ALL_NAMES = {"masked", "reward_model"}.union(*_NAMES_OF.values())
+_OR = "\x1e"  # parts the answers of which any is right, as in common.py
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant")
 
@@ -266,7 +303,8 @@ class Converter:
         self._prompts_only = fields.get("answer") == []
         self._missing = set(itertools.chain(*fields.values()))  # until a record has them
         self._unused: dict[str, None] = {}
-        self.columns = self._missing.union(*_NAMES_OF.values(), ["masked"]) - set(fields.get("ignore", ()))
+        outer = {name.partition(".")[0] for name in self._missing}
+        self.columns = (_ALL_NAMES | self._missing | outer) - set(fields.get("ignore", ()))
 
     def notices(self) -> list[str]:
         found = [f"--fields names {name!r}, which no record has" for name in sorted(self._missing)]
@@ -276,7 +314,9 @@ class Converter:
 
     def __call__(self, record: Any) -> _Item | None:
         """None for a record that is marked as not for training. Raises ValueError, naming what is wrong."""
-        row = self._renamed(record) if isinstance(record, dict) else {"messages": record}
+        if isinstance(record, list) and any(isinstance(item, dict) and not _has_role(item) for item in record):
+            raise ValueError("this is an array of records, and not of turns. A file that is one array is named .json")
+        row = self._unprinted(self._renamed(record)) if isinstance(record, dict) else {"messages": record}
         if not self._is_for_training(row, "the record"):
             return None
         if self._prompts_only:
@@ -290,8 +330,13 @@ class Converter:
 
     def _renamed(self, record: _Item) -> _Item:
         """The columns that --fields names take the place of the usual ones."""
+        named = set(itertools.chain(*self._fields.values()))
+        if "answer" not in self._fields and not record.keys() & _NAMES_OF["answer"] and "reward_model" not in named:
+            record = _with_nested(record, "reward_model.ground_truth", "answer")  # verl's layout
+        for name in sorted(named - record.keys()):
+            record = _with_nested(record, name, name)
         self._missing -= record.keys()
-        row = {key: value for key, value in record.items() if value is not None}  # Parquet fills gaps with nulls
+        row = _without_nulls(record)  # Parquet fills gaps with nulls
         chosen = {role: [row[name] for name in names if name in row] for role, names in self._fields.items() if names}
         row = {key: value for key, value in row.items() if all(key not in names for names in self._fields.values())}
         chosen.pop("ignore", None)
@@ -302,6 +347,33 @@ class Converter:
             self._note_unused({name: row.pop(name) for kind in replaced for name in _NAMES_OF[kind] if name in row})
             texts = (self._as_text(value, f"the {role}") for value in values if not _is_blank(value))
             row[_NAMES_OF[role][0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
+        return row
+
+    def _unprinted(self, row: _Item) -> _Item:
+        """A table can hold a list only as text. Read it back, where it is turns or the field takes no text."""
+        for key, text in row.items():
+            if (
+                key not in _ALL_NAMES
+                or not isinstance(text, str)
+                or not re.match(r"""\s*[\[{]\s*([\[\]{'"]|-?\d)""", text)
+            ):
+                continue
+            value = _literal(text)
+            is_turns = re.match(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""", text) and (
+                value is None or all(_role(turn) for turn in value)
+            )
+            takes_list = key in _NAMES_OF["turns"] + _NAMES_OF["options"] + _NAMES_OF["history"]
+            if value is None and (is_turns or (takes_list and re.match(r"""\s*[\[{]\s*[\[{'"]""", text))):
+                raise ValueError(f"{key} looks like a printed list, but is neither JSON nor Python; save it as JSONL")
+            is_paragraphs = key in _NAMES_OF["passage"] and _is_list_of(value, str)
+            is_empty = value == [] and key not in _NAMES_OF["prompt"] + _NAMES_OF["answer"]
+            if is_turns or is_paragraphs or is_empty or (takes_list and value is not None):
+                row[key] = json.loads(json.dumps(value, default=str), object_hook=_lower)
+                self._counts[f"printed list(s) in {key!r} are read as lists"] += 1
+            elif key in _NAMES_OF["answer"] and value and _is_list_of(value, str):
+                self._counts[
+                    f"printed list(s) in {key!r} are trained as text; several answers need a list in JSONL"
+                ] += 1
         return row
 
     def _is_for_training(self, item: _Item, name: str) -> bool:
@@ -331,9 +403,12 @@ class Converter:
         """A record's turns, still as they were written, and its answer and letters if it has them."""
         if turns := _take(row, [key for key in _NAMES_OF["turns"] if isinstance(row.get(key), list)]):
             name = next((name for name in _NAMES_OF["answer"] if not _is_blank(row.get(name))), None)
+            turns = _from_pairs(turns)
             if name and _role(turns[-1]) == "user":
-                return {"messages": turns + self._reply(row, name)}
-            if name == "answer" and type(row[name]) in (str, int, float):
+                return self._answered(turns, row, name)
+            if name == "answer" and _is_list_of(row[name], str | int | float) and row[name]:
+                return {"messages": turns, "answer": self._any_of(row.pop(name))}
+            if name == "answer" and isinstance(row[name], str | int | float) and not isinstance(row[name], bool):
                 plain = {"messages": turns, "answer": self._as_text(row.pop(name), "the answer")}
                 if isinstance(row.get("letters"), list) and plain["answer"] in row["letters"]:
                     plain["letters"] = row.pop("letters")
@@ -344,6 +419,8 @@ class Converter:
             return {"messages": self._reply(row, "chosen")}
 
         pairs = [pair for pair in _PAIRS if row.keys() >= set(pair)]
+        if not pairs and row.keys() - {"answer"} == {"text"}:
+            raise ValueError("a conversation needs more than plain text. A table that was saved as .txt is named .tsv")
         if not pairs:
             shapes = (
                 "messages, or a prompt and an answer (--fields names their columns; a table's header is its first line)"
@@ -351,7 +428,7 @@ class Converter:
             raise ValueError(f"a conversation needs {shapes}; found the keys {list(row)}, leaving out any null")
         prompt_key, answer_key = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
         if isinstance(row[prompt_key], list):
-            return {"messages": row.pop(prompt_key) + self._reply(row, answer_key)}
+            return self._answered(row.pop(prompt_key), row, answer_key)
 
         question, options = self._question(row, prompt_key), _take(row, _NAMES_OF["options"])
         lettered = self._lettered(options) if isinstance(options, list | dict) else {}
@@ -362,7 +439,7 @@ class Converter:
             options = "\n".join(f"{letter}. {text}" for letter, text in lettered.items())
         if options is not None:
             question += "\n" + self._as_text(options, "the options")
-        plain = {"messages": [{"role": "user", "content": question}, *self._reply(row, answer_key)]}
+        plain = self._answered([{"role": "user", "content": question}], row, answer_key)
         if answer_key == "solution" and (answer := _take(row, ["answer"])) is not None:
             plain["answer"] = self._as_text(self._letter(answer, lettered) or answer, "the answer")
         return plain
@@ -376,10 +453,25 @@ class Converter:
             if isinstance(text, list) and all(isinstance(paragraph, str) for paragraph in text):
                 text = "\n\n".join(text)
             text = self._as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
-            if (key, prompt_key) == ("input", "instruction") or text not in question:  # a prompt may hold it already
+            is_repeated = text == question or (
+                len(text) > 20 and text in question
+            )  # a short one may be there by chance
+            if is_repeated and (key, prompt_key) != ("input", "instruction"):
+                self._counts[f"prompt(s) hold their {key!r} already"] += 1
+            else:
                 question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
                 self._counts[f"prompt(s) are joined with {key!r}"] += 1
         return question
+
+    def _answered(self, turns: list[Any], row: _Item, name: str) -> _Item:
+        if row[name] and _is_list_of(row[name], str | int | float):
+            answers = row.pop(name)
+            return {"messages": [*turns, self._as_reply(answers[0])], "answer": self._any_of(answers)}
+        return {"messages": turns + self._reply(row, name)}
+
+    def _any_of(self, answers: list[Any]) -> str:
+        self._counts["answer(s) are lists, of which any one is right and the first is trained"] += 1
+        return _OR.join(self._as_text(answer, "each answer") for answer in answers)
 
     def _reply(self, row: _Item, name: str) -> list[Any]:
         if name == "chosen":
@@ -420,14 +512,20 @@ class Converter:
         messages: list[_Item] = []
         for number, turn in enumerate(map(dict, turns), 1):
             role, given, name = _role(turn), _take(turn, ["role", "from"]), f"message {number}"
-            expected = "assistant" if messages and messages[-1]["role"] == "user" else "user"
-            if role != expected and (role, number) != ("system", 1):
-                raise ValueError(f"{name} has the role {given!r} where the {expected}'s turn should come")
+            if not role:
+                raise ValueError(f"{name} has the role {given!r}, and not system, user or assistant")
+            if role == "system" and any(message["role"] != "system" for message in messages):
+                role = "user"
             is_trained = self._is_for_training(turn, name)
             key = next((key for key in ("content", "value", "parts", "text") if turn.get(key) is not None), "content")
             if (content := turn.pop(key, None)) or role != "system":
-                messages.append({"role": role, "content": self._content(content, role, is_trained, name)})
+                self._add_turn(messages, role, self._content(content, role, is_trained, name), name)
             self._note_unused(turn, " of a turn")
+        spoken = [message["role"] for message in messages if message["role"] != "system"]
+        if "user" not in spoken:
+            raise ValueError("the user never speaks, so there is nothing to answer")
+        if spoken[0] == "assistant":
+            self._counts["opening greeting(s) answer an empty question"] += 1
         if system is not None:
             text = self._content(system.get("parts") if isinstance(system, dict) else system, "system", True, "system")
             if not messages or messages[0]["role"] != "system":
@@ -435,6 +533,16 @@ class Converter:
             elif messages[0]["content"] != text:
                 self._note_unused({"system": text}, " beside a system turn")
         return messages
+
+    def _add_turn(self, messages: list[_Item], role: str, content: Any, name: str) -> None:
+        """The model knows only strict turns, so one side's running turns are joined, as in the server."""
+        if not messages or messages[-1]["role"] != role:
+            return messages.append({"role": role, "content": content})
+        self._counts["turn(s) that run on from the same side are joined"] += 1
+        if not content:
+            raise ValueError(f"{name} is empty")
+        gap = [content[0] | {"type": "text", "text": "\n\n"}] if role == "assistant" else "\n\n"
+        messages[-1]["content"] += gap + content
 
     def _content(self, content: Any, role: str, is_trained: bool, name: str) -> Any:
         """An assistant's parts, or anyone else's text."""
@@ -453,7 +561,7 @@ class Converter:
 
 
 def _is_blank(value: Any) -> bool:
-    return value.strip() in ("", "[]") if isinstance(value, str) else value in (None, [], {})
+    return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
 def _take(item: _Item, names: Iterable[str]) -> Any:
@@ -466,16 +574,72 @@ def _role(turn: Any) -> str:
     return _ROLES.get(str(name).strip().lower(), "")
 
 
+def _has_role(turn: _Item) -> bool:
+    return bool(turn.keys() & {"role", "from", "content", "value"})
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
+def _literal(text: str) -> Any:
+    """A list or an object as JSON or Python prints it, or None. NumPy prints no commas, and Python would join those."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    is_joined = (
+        isinstance(value, list)
+        and len(value) == 1
+        and isinstance(value[0], str)
+        and re.search(r"""['"]\s+['"]""", text)
+    )
+    return None if is_joined else value
+
+
+def _without_nulls(item: _Item) -> _Item:
+    return {key: value for key, value in item.items() if value is not None}
+
+
+def _with_nested(record: _Item, path: str, name: str) -> _Item:
+    """The record with the value at a dotted path, such as reward_model.ground_truth, moved to the top as `name`."""
+    outer, _, rest = path.partition(".")
+    if not isinstance(inner := record.get(outer), dict):
+        return record
+    inner = dict(_with_nested(inner, rest, rest))
+    return record | {name: inner.pop(rest), outer: _without_nulls(inner) or None} if rest in inner else record
+
+
+def _from_pairs(items: list[Any]) -> list[Any]:
+    """Turns, where an item may hold both a prompt and its reply."""
+    turns = []
+    for item in items:
+        if _is_list_of(item, str) and len(item) == 2:
+            item = dict(zip(("user", "assistant"), item, strict=True))
+        keys = item.keys() if isinstance(item, dict) and not _has_role(item) else ()
+        sides = [("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("user", "bot"), *_PAIRS]
+        if pair := next((pair for pair in sides if set(pair).issubset(keys)), None):
+            rest = {key: value for key, value in item.items() if key not in pair}
+            if system := _take(rest, _NAMES_OF["system"]):
+                turns.append({"role": "system", "content": system})
+            turns += [
+                {"role": "user", "content": item[pair[0]]},
+                rest | {"role": "assistant", "content": item[pair[1]]},
+            ]
+        else:
+            turns.append(item)
+    return turns
+
+
 def _history(pairs: Any) -> list[_Item]:
-    if isinstance(pairs, list) and all(map(_role, pairs)):  # turns already
-        return pairs
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+    if not isinstance(pairs, list) or not all(map(_role, turns := _from_pairs(pairs))):
         raise ValueError("history must be a list of [prompt, reply] pairs; --fields ignore=history passes over it")
-    return [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+    return turns
 
 
 if __name__ == "__main__":

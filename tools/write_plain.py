@@ -18,9 +18,11 @@ import tok
 
 def _conversations(source: common.Source, fields: common.Fields | None) -> Iterator[dict[str, Any]]:
     for messages, answer, letters in common._read_conversations(source, fields):
-        record: dict[str, Any] = {"messages": messages}
+        record: dict[str, Any] = {
+            "messages": [turn for turn in messages if turn["content"]]
+        }  # not a greeting's question
         if letters or answer != common._said(messages[-1]["content"]):
-            record["answer"] = answer
+            record["answer"] = answer.split(common._OR) if common._OR in answer else answer
         yield record | {"letters": letters} if letters else record
 
 
