@@ -2,7 +2,7 @@
 
 python chat.py --from runs/demo/rl                        chat in the terminal
 python chat.py --from runs/demo/rl -p "What is 6 * 7?"    print one reply
-python chat.py --from runs/demo/base --raw -p "We must"   continue a text
+python chat.py --from runs/demo/base -p "We must"         a base model continues a text
 python chat.py --from runs/demo/rl --serve                serve a chat page and OpenAI's API
 """
 
@@ -103,6 +103,7 @@ def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], questi
     tokenizer = model.tokenizer
     seed = random.getrandbits(64) if args.seed is None else args.seed
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, seed)
+    penalties = common.Penalties(args.frequency_penalty, args.presence_penalty, args.repetition_penalty)
     if args.raw:
         prompt, dropped = _raw_prompt(model, sampling, tokenizer.encode(question)), len(history)
     else:
@@ -112,7 +113,7 @@ def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], questi
     printed = 0
     try:
         # `stream` takes {id: prompt} and mixes the id into the seed. With the length as the id, each turn differs.
-        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling):
+        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling, penalties=penalties):
             for at in range(printed, len(reply.tokens)):
                 _print(utf8.decode(_shown(tokenizer, reply, at)))
             printed = len(reply.tokens)
@@ -171,6 +172,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         serve = common.load_tool("serve", "--serve, with its page tools/chat.html,")
         serve.check_setup(args)
     checkpoint = common.load_checkpoint(args.parent)
+    args.stage = checkpoint.run.get("stage", "import")
+    if args.stage == "pretrain" and not (args.raw or args.chat):
+        common.log(
+            "This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway."
+        )
+        args.raw = True
+    elif args.stage == "import" and not (args.raw or args.chat):
+        common.log("This model was imported, and is taken for a chat model. If it is a base model, give --raw.")
     questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
     if not args.raw and not all(question.strip() for question in questions):
         raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
@@ -191,10 +200,16 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = common.Parser(__doc__)
     parser.flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
-    parser.switch("--raw", "continue the text, with no chat format")
+    parser.switch("--raw", "continue the text, with no chat format; the default for a base model")
+    parser.switch("--chat", "use the chat format, even with a base model")
     parser.flag("--temperature", common.at_least(0, float), 0.6, "0 always takes the likeliest token")
     parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
     parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens, up to this probability")
+    parser.flag("--frequency-penalty", common.at_least(-2, float), 0.0, "against a token, for each use in the reply")
+    parser.flag("--presence-penalty", common.at_least(-2, float), 0.0, "against a token that the reply has used")
+    parser.flag(
+        "--repetition-penalty", common.at_least(0.01, float), 1.0, "above 1, against any token that has occurred"
+    )
     parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
     parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
     common.add_device_flags(parser, hosts=False)
@@ -205,8 +220,10 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         "--api-key", default=os.environ.get("JAXCHAT_API_KEY"), help="default: $JAXCHAT_API_KEY, if set"
     )
     args = parser.parse_args(argv)
-    if args.serve and (args.prompt or args.raw):
-        parser.error("--serve goes with neither -p nor --raw")
+    if (args.serve and args.prompt) or (args.raw and args.chat):
+        parser.error("--serve does not go with -p, nor --raw with --chat")
+    if max(args.frequency_penalty, args.presence_penalty) > 2 or args.repetition_penalty > 100:
+        parser.error("--frequency-penalty and --presence-penalty are at most 2, and --repetition-penalty 100")
     if args.top_p > 1:
         parser.error("--top-p is a probability, from 0 to 1")
     return args

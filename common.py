@@ -708,6 +708,14 @@ class Sampling(NamedTuple):
     seed: int | tuple[int, ...] = 0
 
 
+class Penalties(NamedTuple):
+    """Cures for a model that loops."""
+
+    frequency: float = 0.0  # taken from a token's logit for each time that the reply has used it
+    presence: float = 0.0  # taken once, if the reply has used it
+    repetition: float = 1.0  # scales the logits of the prompt's and the reply's tokens downwards
+
+
 class Reply(NamedTuple):
     tokens: list[int]  # with the end token, if the model wrote one
     sampled: list[bool]  # False where the calculator's result was forced in
@@ -734,6 +742,21 @@ def _sample(scores: Array, settings: Array, uniform: Array) -> Array:
     return lax.cond((temperature > 0).any(), draw_token, lambda: scores.argmax(axis=-1))
 
 
+class _History(NamedTuple):
+    """What penalties need to know of each row."""
+
+    in_prompt: Any  # (B, V), whether the prompt holds a token
+    in_reply: Any  # (B, V), how often the reply has used it
+    penalties: Any  # (B, 3)
+
+
+def _penalize(scores: Array, history: _History) -> Array:
+    frequency, presence, repetition = history.penalties.T[:, :, None]
+    lowered = jnp.where(scores > 0, scores / repetition, scores * repetition)
+    scores = jnp.where(history.in_prompt | (history.in_reply > 0), lowered, scores)
+    return scores - frequency * history.in_reply - presence * (history.in_reply > 0)
+
+
 class _Burst(NamedTuple):
     """The next N steps of decoding, which a device takes without waiting for the host. For one row, B is left out."""
 
@@ -745,7 +768,9 @@ class _Burst(NamedTuple):
     settings: Any  # (B, 3), for `_sample`
 
 
-def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache, burst: _Burst) -> tuple[Cache, Array]:
+def _decode_burst(
+    config: Config, devices: Devices, params: Params, cache: Cache, burst: _Burst, history: _History | None = None
+) -> tuple[Cache, Array]:
     """The cache, and the new tokens (B, N) with -1 past each row's last.
 
     A row pauses after an end token, and after a calculator call, which the host must answer.
@@ -763,6 +788,9 @@ def _decode_burst(config: Config, devices: Devices, params: Params, cache: Cache
         # A paused row writes junk into the cache past its end, which is overwritten before anything reads it.
         hidden, cache = forward(config, devices, params, token[:, None], (cache, burst.position + index))
         scores = logits(config, params["lm_head"], hidden)[:, 0]
+        if history:
+            in_burst = jax.nn.one_hot(written, config.vocab_size).sum(axis=1)
+            scores = _penalize(scores, history._replace(in_reply=history.in_reply + in_burst))
         drawn = sample(scores, burst.settings, burst.noise[:, index])
         token = jnp.where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(jnp.where(running, token, -1))
@@ -789,8 +817,9 @@ class Continuation:
     `keys` are numbers that name it, and are mixed into the seed. So its reply does not depend on what is beside it.
     """
 
-    def __init__(self, prompt: list[int], sampling: Sampling, *keys: int) -> None:
+    def __init__(self, prompt: list[int], sampling: Sampling, *keys: int, penalties: Penalties | None = None) -> None:
         self.prompt, self.sampling, self.reply = prompt, sampling, Reply([], [])
+        self.penalties = penalties or Penalties()
         self.done = sampling.max_tokens == 0  # set it to end the reply early
         self._forced: list[int] = []  # the calculator's tokens that have yet to be fed in
         generator = np.random.default_rng([*np.atleast_1d(sampling.seed), *keys])
@@ -1707,6 +1736,10 @@ def _slots_for(rows: int) -> int:
     return 1 if rows == 1 else next(size for power in itertools.count() if (size := 2 * 4**power) >= rows)
 
 
+def _has_penalties(rows: Sequence[Continuation]) -> bool:
+    return any(row.penalties != Penalties() for row in rows)
+
+
 class Decoder:
     """Continuations that are decoded together, each in a slot of one cache. They may come and go between steps.
 
@@ -1771,9 +1804,19 @@ class Decoder:
         ]
         arrays = map(np.array, zip(*plans, strict=True), ["int32"] * 4 + ["float32"] * 2)
         burst = _Burst(*split_rows(devices, *arrays))
-        self._cache, written = _decode(config, devices, params, self._cache, burst)
+        history = [self._history(busy)] if _has_penalties(running) else []  # without one, the program is the plain one
+        self._cache, written = _decode(config, devices, params, self._cache, burst, *history)
         for row, new in zip(running, to_host(written)[busy].tolist(), strict=True):
             row._extend(tokenizer, [token for token in new if token >= 0])
+
+    def _history(self, busy: np.ndarray) -> _History:
+        shape = len(busy), self._model.config.vocab_size
+        history = _History(np.zeros(shape, bool), np.zeros(shape, np.float32), np.ones((len(busy), 3), np.float32))
+        for slot, row in zip(np.flatnonzero(busy), self.running, strict=True):
+            history.in_prompt[slot, row.prompt] = True
+            np.add.at(history.in_reply[slot], row.reply.tokens, 1)
+            history.penalties[slot] = row.penalties
+        return _History(*split_rows(self._model.devices, *history))
 
     def _busy(self) -> np.ndarray:
         return np.array([[bool(row) and not row.done for row in slots] for slots in self._slots.tolist()], bool)
@@ -1820,14 +1863,23 @@ class Decoder:
 
 
 def stream(
-    model: Model, prompts: dict[int, list[int]], sampling: Sampling, samples: int = 1, burst: int = 4
+    model: Model,
+    prompts: dict[int, list[int]],
+    sampling: Sampling,
+    samples: int = 1,
+    burst: int = 4,
+    penalties: Penalties | None = None,
 ) -> Iterator[list[Reply]]:
     """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
 
     A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
     All hosts call this together, and all get every reply.
     """
-    rows = [Continuation(prompts[key], sampling, key, sample) for key in prompts for sample in range(samples)]
+    rows = [
+        Continuation(prompts[key], sampling, key, sample, penalties=penalties)
+        for key in prompts
+        for sample in range(samples)
+    ]
     decoder = Decoder(model, burst)
     decoder.start(rows, samples)
     while decoder.running:
@@ -3796,7 +3848,7 @@ def _is_plain(record: Any) -> bool:
         case _:
             return False
     is_plain = not others and all(map(_is_plain_turn, turns))
-    return is_plain and bool(re.fullmatch("s?(ua)*u?", "".join(turn["role"][0] for turn in turns)))
+    return is_plain and bool(re.fullmatch("s?(a(?=u))?(ua)*u?", "".join(turn["role"][0] for turn in turns)))
 
 
 def _is_plain_turn(turn: Any) -> bool:

@@ -58,9 +58,9 @@ def talk(folder, monkeypatch, capsys):
     """Run chat.py's main in this process, on one device. `talk.prompts` lists what the model was given."""
     stream = common.stream
 
-    def recording(model, prompts, sampling):
+    def recording(model, prompts, sampling, **options):
         talk.prompts.extend(prompts.values())
-        return stream(model, prompts, sampling)
+        return stream(model, prompts, sampling, **options)
 
     def talk(*args, stdin=b"", checkpoint=None):
         monkeypatch.setattr(common, "load_model", lambda loaded, dtype: support.make_model(checkpoint or loaded))
@@ -76,7 +76,7 @@ def talk(folder, monkeypatch, capsys):
 
 
 def test_one_prompt_prints_the_reply_alone(talk):
-    assert talk("-p", "Hi") == (SHOWN + "\n", "")
+    assert talk("-p", "Hi", "--chat") == (SHOWN + "\n", "")
     assert talk.prompts == [[S.bos, *turn("Hi")]]
 
 
@@ -208,3 +208,25 @@ def test_clear_forgets_the_conversation_and_a_refusal_does_not(talk, monkeypatch
     monkeypatch.setattr(io, "TextIOWrapper", type("Terminal", (io.TextIOWrapper,), {"isatty": lambda self: True}))
     talk()
     assert talk.prompts == [[S.bos, *turn("a")], [S.bos, *turn("a", REPLY), *turn("b")], [S.bos, *turn("c")]]
+
+
+def test_a_base_model_says_so_and_continues_the_text(talk, tmp_path):
+    for stage, flags, shown, notice in [
+        ("pretrain", (), "abc", "base model"),
+        ("pretrain", ("--chat",), SHOWN, ""),
+        ("import", (), SHOWN, "give --raw"),
+        ("sft", (), SHOWN, ""),
+    ]:
+        common.save_checkpoint(tmp_path, reciting_checkpoint()._replace(run={"stage": stage, "step": 0, "steps": 0}))
+        out, notices = talk("--from", tmp_path, "-p", "A", "--temperature", 0, *flags)
+        assert out == shown + "\n" and (notice in notices if notice else not notices)
+
+
+@pytest.mark.parametrize("flag", ["--frequency-penalty 2", "--presence-penalty 2", "--repetition-penalty 100"])
+def test_a_penalty_ends_a_loop(talk, flag):
+    weak = reciting_checkpoint()
+    weak.weights["lm_head"][:] *= 0.1
+    flags = ("--raw", "-p", "X", "--temperature", 0, "--max-tokens", 6)
+    assert talk(*flags, checkpoint=weak).out == "YZXYZX\n"
+    out = talk(*flags, *flag.split(), checkpoint=weak).out
+    assert out.startswith("YZ") and "YZXYZX" not in out

@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import socket
+from unittest import mock
 
 import pytest
 import support
 from playwright.sync_api import expect, sync_playwright
 from support import SERVER
 from test_chat import S, reciting_checkpoint, turn
-from test_server import WAIT, serving, stepping
+from test_server import WAIT, ask, connect, serving, stepping
 
 import common
 
@@ -42,7 +43,8 @@ class Visit:
 
     def start(self, *flags):
         flags = ("--temperature", 0, "--max-tokens", len(REPLY), *flags)
-        self.port = self.stack.enter_context(serving(self.model, *flags)).server_port
+        self.server = self.stack.enter_context(serving(self.model, *flags))
+        self.port = self.server.server_port
 
     def open(self, *flags):
         self.start(*flags)
@@ -245,3 +247,69 @@ def test_hints_have_the_contrast_that_wcag_asks_of_text(tab, scheme):
         colour, _, opacity = style(*hint)
         darker, lighter = sorted([luminance(colour), ground])
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5 and opacity == "1", hint
+
+
+def test_half_a_reply_is_marked_and_not_sent_to_the_model(tab):
+    with stepping() as steps:
+        tab.send("first")
+        steps.release()
+        expect(tab.answers).to_have_text(["<img"])
+        tab.page.reload()
+        expect(tab.page.get_by_text("stopped before its end. Retry asks again")).to_be_visible()
+        expect(tab.button("Retry")).to_be_visible()
+    with tab.page.expect_request("**/completions") as sent:
+        tab.ask("next")
+    assert [message["content"] for message in sent.value.post_data_json["messages"]] == ["next"]
+    expect(tab.page.get_by_text("stopped before its end, so the model no longer sees")).to_have_count(1)
+
+
+def test_a_question_is_answered_once_the_key_is_given(unopened):
+    tab = unopened.open("--api-key", "secret")
+    tab.send("a")
+    expect(tab.button("Retry")).to_be_visible()
+    tab.page.get_by_label("API key").fill("secret")
+    tab.button("Use key").click()
+    expect(tab.answers).to_have_text([REPLY])
+
+
+def test_the_servers_limit_shows_and_a_reply_that_it_cuts_says_so(tab):
+    tab.page.get_by_label("Length, up to 1024").fill("5000")
+    tab.ask("a")
+    expect(tab.page.get_by_text("cut at the server's limit of 1024 tokens")).to_have_count(1)
+
+
+def test_a_full_queue_and_a_failing_model_are_named_and_can_be_retried(tab):
+    with stepping(), connect(tab.port) as client:
+        others = [ask(client, stream=True) for _ in range(32)]
+        tab.send("a")
+        expect(tab.notice).to_contain_text("already in the queue")
+        for response in others:
+            response.close()
+        assert all(tab.server.places.acquire(timeout=WAIT) for _ in others)
+    tab.server.places.release(32)
+    with mock.patch.object(common, "_decode", side_effect=RuntimeError("no memory")):
+        tab.button("Retry").click()
+        expect(tab.notice).to_contain_text("no memory")
+    tab.button("Retry").click()
+    expect(tab.answers).to_have_text([REPLY])
+
+
+def test_a_base_model_is_named_and_continues_the_text(unopened):
+    unopened.start("--raw")
+    unopened.server.args.stage = "pretrain"
+    unopened.page.goto(f"http://127.0.0.1:{unopened.port}")
+    expect(unopened.page.get_by_text(re.compile(r"pretrain · \d+K parameters. A base model"))).to_be_visible()
+    unopened.ask("an <im")
+    expect(unopened.answers).to_have_text(re.compile("^g src=x>"))
+    unopened.page.get_by_label("Continue text").uncheck()
+    unopened.ask("a")
+    expect(unopened.answers.last).to_have_text(REPLY)
+
+
+def test_every_control_is_large_enough_to_touch_and_fits_a_phone(tab):
+    with stepping():
+        tab.send("a")
+        controls = tab.page.locator(":is(button, textarea, input[type=number], label):visible").all()
+        boxes = [control.bounding_box() for control in controls]
+    assert len(boxes) == 9 and all(min(box["width"], box["height"]) >= 44 for box in boxes)
+    assert all(box["x"] + box["width"] <= 320 and box["y"] + box["height"] <= 500 for box in boxes)

@@ -2,9 +2,9 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
-import queue
 import re
 import signal
 import socket
@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -37,10 +38,11 @@ def model():
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
+def serving(model, *flags, **attributes):
     with mock.patch.dict(os.environ):
         os.environ.pop("JAXCHAT_API_KEY", None)
         server = support.make_server(model, *flags)
+    vars(server).update(attributes)
     with server, ThreadPoolExecutor(1) as pool:
         pool.submit(server.serve_forever, 0.01)
         try:
@@ -152,6 +154,7 @@ def test_a_streamed_reply(client):
     with client.chat.completions.stream(model="any", messages=HI) as events:
         message = events.get_final_completion().choices[0].message
     assert (message.role, message.content) == ("assistant", SHOWN)
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     assert fetch(client, {"messages": HI, "stream": True})[1].endswith('"stop"}]}\n\ndata: [DONE]\n\n')
 
 
@@ -426,13 +429,13 @@ def test_rows_wait_when_their_cache_would_not_fit(client, joined, monkeypatch):
         ({"n": 129}, "'n' must be"),
         ({"tools": [{"type": "function"}], "tool_choice": "required"}, "'tool_choice' is not supported"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "'tool_choice' is not supported"),
-        ({"presence_penalty": 0.5}, "'presence_penalty' is not supported"),
+        ({"presence_penalty": 2.5}, "from -2 to 2"),
+        ({"repetition_penalty": 0}, "'repetition_penalty' must be"),
+        ({"ignore_eos": True}, "'ignore_eos' is not supported"),
         ({"logit_bias": {"1": 5}}, "'logit_bias' is not supported"),
         ({"echo": True}, "'echo' is not supported"),
         ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
         ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
-        ({"prompt": "x"}, "'prompt' is not supported"),
-        ({"temprature": 1}, "'temprature' is not supported"),
         ({"temperature": "1"}, "'temperature' must be"),
         ({"temperature": 3}, "from 0 to 2"),
         ({"top_p": -0.1}, "from 0 to 1"),
@@ -441,10 +444,9 @@ def test_rows_wait_when_their_cache_would_not_fit(client, joined, monkeypatch):
         ({"seed": 1.5}, "'seed' must be"),
         ({"stop": [""]}, "none of them empty"),
         ({"messages": None}, "'messages' must be given"),
-        ({"messages": []}, "must end with a message from the user"),
+        ({"messages": []}, "must hold a message from the user"),
         ({"messages": ["Hi"]}, "'role' must be given"),
-        ({"messages": [*HI, {"role": "assistant", "content": "x"}]}, "must end with a message from the user"),
-        ({"messages": [{"role": "system", "content": "x"}]}, "must end with a message from the user"),
+        ({"messages": [{"role": "system", "content": "x"}]}, "must hold a message from the user"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "a tool's call or result"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}, *HI]}, "a tool's call or result"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "other than text"),
@@ -478,7 +480,7 @@ def test_a_wrong_prompt_is_refused(client, joined, prompt):
         ({"headers": {"Host": "other.example", "Origin": "http://other.example"}}, 403),
         ({"path": "/v1/embeddings"}, 404),
         ({"headers": {"Content-Length": "-1"}}, 411),
-        ({"body": iter([b"{}"])}, 411),
+        ({"body": b"zz\r\n", "headers": {"Transfer-Encoding": "chunked"}}, 400),
         ({"headers": {"Content-Type": "text/plain"}}, 415),
         ({"method": "OPTIONS"}, 501),
     ],
@@ -493,6 +495,8 @@ def test_bad_requests_and_other_sites_never_reach_the_model(client, joined, opti
 def test_the_body_limit(client):
     body = json.dumps({"messages": HI}).ljust(2**20)
     assert [fetch(client, text)[0] for text in (body, body + " ", body * 20)] == [200, 413, 413]
+    for text, status in ((body, 200), (body + " ", 413)):
+        assert fetch(client, (text[at : at + 9999].encode() for at in range(0, len(text), 9999)))[0] == status
 
 
 def test_it_listens_on_loopback_and_serves_its_own_page(serve):
@@ -518,7 +522,7 @@ def test_mistakes_in_starting(serve):
     port = serve().base_url.port
     with pytest.raises(common.UserError, match="cannot listen"):
         serve("--port", port)
-    for flags, message in [(["--api-key", ""], "API key"), (["--raw"], "neither")]:
+    for flags, message in [(["--api-key", ""], "API key"), (["-p", "Hi"], "does not go with")]:
         with pytest.raises(common.UserError, match=message):
             chat.main(["--from", ".", "--serve", *flags])
 
@@ -587,22 +591,103 @@ def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
     assert said(client) == SHOWN
 
 
-def test_a_failure_to_score_one_reply_ends_no_other():
-    model, news, arrivals = common.load_model(reciting_checkpoint()), [], queue.SimpleQueue()
-    with support.make_server(model, "--temperature", 0) as server:
-        choices = []
-        for body in ({"max_tokens": 1, "logprobs": True}, {"max_tokens": 1}):
-            news.append(queue.SimpleQueue())
-            request = support.SERVER._read_request(server, {"messages": HI} | body, is_chat=True)
-            choices.append(support.SERVER._Choice(server, request, 0, news[-1]))
-    arrivals.put(choices)
-    with mock.patch.object(common, "score_tokens", side_effect=RuntimeError("no memory")), ThreadPoolExecutor() as pool:
-        pool.submit(support.SERVER._run_model, model, 0, arrivals)
+def test_a_failure_to_score_one_reply_ends_no_other(client):
+    with stepping() as steps, mock.patch.object(common, "score_tokens", side_effect=RuntimeError("no memory")):
+        failed, spared = ask(client, max_tokens=1, logprobs=True, stream=True), ask(client, stream=True)
+        steps.release(2)
+        with pytest.raises(openai.APIError, match="no memory"):
+            list(failed)
+    assert text_of(spared) == SHOWN
+
+
+def test_an_unknown_option_is_ignored_and_named_once(client, capsys):
+    support.SERVER._note_ignored.cache_clear()
+    extras = {"reasoning_effort": "none", "ignore_eos": False, "prompt_cache_retention": "24h", "temprature": 2}
+    assert said(client, extra_body=extras) == said(client, extra_body=extras) == SHOWN
+    assert re.findall("'(.*)' is ignored", capsys.readouterr().err) == sorted(extras.keys() - {"ignore_eos"})
+
+
+def test_a_last_message_from_the_assistant_is_continued(client, joined):
+    assert said(client, [*HI, {"role": "assistant", "content": "So o"}]) == "k😀!"
+    assert joined[-1].prompt == [S.bos, *turn("Hi", b"So o")]
+
+
+def test_penalties_follow_their_definitions_whatever_runs_beside(serve, random_model):
+    client, prompt = serve("--temperature", 0, model=random_model), [S.bos, *b"one two one"]
+
+    def by_definition(frequency, presence, repetition):
+        reply = []
+        while len(reply) < 14 and not set(reply) & set(S.ends):
+            padded = np.array([[*prompt, *reply, *[0] * (20 - len(reply))]])
+            scores = np.array(forward(padded))[0, len(prompt) + len(reply) - 1]
+            for token in {*prompt, *reply}:
+                scores[token] *= 1 / repetition if scores[token] > 0 else repetition
+                scores[token] -= frequency * reply.count(token) + presence * (token in reply)
+            reply.append(int(scores.argmax()))
+        return TOKENIZER.decode([token for token in reply if token not in S.ends])
+
+    @jax.jit
+    def forward(tokens):
+        config, _, devices, params = random_model
+        params = jax.device_get(params)
+        return common.logits(config, params["lm_head"], common.forward(config, devices, params, tokens)[0])
+
+    settings, names = [(0, 0, 1), (0.3, 0, 1), (0, -0.6, 1), (0, 0, 0.5), (0.1, -1, 1.2)], common.Penalties._fields
+    bodies = [{f"{name}_penalty": value for name, value in zip(names, one, strict=True)} for one in settings]
+    with stepping():
+        together = [complete(client, prompt, max_tokens=14, stream=True, extra_body=body) for body in bodies]
+    found = ["".join(chunk.choices[0].text for chunk in chunks) for chunks in together]
+    assert found == [by_definition(*one) for one in settings] and len(set(found)) == 5
+
+
+def test_a_running_reply_goes_on_while_a_new_shape_compiles(caplog):
+    model = support.make_model(reciting_checkpoint()._replace(config=replace(reciting_checkpoint().config, context=63)))
+    compiler, allowed = common.load_tool("precompile", "a test").Compiler(model, 1024), threading.Event()
+    compiler.warm_up(Sampling(), common.Penalties())
+    compile_now = compiler._compile
+    compiler._compile = lambda shape: allowed.wait(WAIT) and compile_now(shape)
+    with contextlib.closing(compiler), serving(model, "--temperature", 0, is_ready=compiler.is_ready) as server:
+        client = connect(server.server_port)
+        jax.config.update("jax_log_compiles", True)
         try:
-            failed, spared = (told.get(timeout=WAIT) for told in news)
+            with stepping() as steps:
+                running = complete(client, "X", max_tokens=200, stream=True)
+                steps.release()
+                next(running)
+                waiting = complete(client, "A", frequency_penalty=0.1, stream=True)
+                steps.release(10)
+                assert len(list(itertools.islice(running, 40))) == 40
+                allowed.set()
+                wait_until(lambda: len(compiler._jobs) > 9 and all(job.done() for job in compiler._jobs.values()))
+            assert "".join(chunk.choices[0].text for chunk in waiting) == "abc" and list(running)
         finally:
-            arrivals.put(None)
-    assert "no memory" in str(failed) and spared[1][-1].finish == "length"
+            allowed.set()
+            jax.config.update("jax_log_compiles", False)
+    compiled = [
+        record for record in caplog.records if re.search("XLA compilation of .*(decode|prefill)", record.message)
+    ]
+    assert compiled and all(
+        record.threadName in {thread.name for thread in compiler._threads._threads} for record in compiled
+    )
+
+
+def test_a_stream_that_sigterm_cuts_ends_in_an_error(tmp_path):
+    common.save_checkpoint(tmp_path / "mine" / "model", reciting_checkpoint())
+    flags = ("--from", tmp_path / "mine" / "model", "--serve", "--port", 0, "--max-tokens", 20_000, "--temperature", 0)
+    with subprocess.Popen(support.command("chat", *flags), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = next(found[1] for line in process.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
+            with connect(port) as client:
+                card = client.models.retrieve("jaxchat")
+                assert (card.checkpoint, card.stage) == ("mine/model", "import")
+                assert card.parameters == common.count_params(reciting_checkpoint().config)
+                next(chunks := complete(client, "X", stream=True))
+                process.terminate()
+                with pytest.raises(openai.APIError, match="stopped before the reply ended"):
+                    list(chunks)
+            assert process.wait(WAIT) == 143
+        finally:
+            process.kill()
 
 
 def test_the_script_serves_until_it_is_interrupted(tmp_path, monkeypatch):

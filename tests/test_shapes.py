@@ -150,8 +150,8 @@ def test_bad_records_are_counted_and_left_out_on_request(preview, capsys, tmp_pa
         flags = ("--fields", "prompt=q", "answer=a")
         with pytest.raises(common.UserError, match="2 record.s. are bad and 1 good"):
             preview(capsys, tmp_path / name, *flags)
-        for given in ((*flags, "--skip-bad"), ("--skip-bad", *flags)):
-            assert preview(capsys, tmp_path / name, *given)[0] == ["q|[a]"]
+        for words in ((*flags, "--skip-bad"), ("--skip-bad", *flags)):
+            assert preview(capsys, tmp_path / name, *words)[0] == ["q|[a]"]
     with pytest.raises(common.UserError, match="line 1"):  # with nothing left
         preview(capsys, tmp_path / "a.jsonl", "--skip-bad")
 

@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import contextlib
+import functools
 import hmac
 import itertools
 import json
@@ -10,8 +11,10 @@ import queue
 import random
 import re
 import select
+import signal
 import socket
 import string
+import sys
 import threading
 import time
 import traceback
@@ -47,17 +50,18 @@ _MAX_REPLY = 1024  # tokens, unless --max-tokens is higher
 _MAX_TOP = 20  # alternatives to a token, with logprobs
 _PATIENCE = 30  # seconds for which a client may send or read nothing
 
-_HONOURED = "stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens n logprobs"
-# These have no bearing on the reply. Tools that are only offered may be left uncalled.
-_IGNORED = "model user metadata store service_tier safety_identifier prompt_cache_key"
-_IGNORED += " tools functions parallel_tool_calls"
-# Many clients always send these. They are accepted at the values that change nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "min_p", "echo"], [0]),
-    **dict.fromkeys(["best_of", "repetition_penalty"], [1]),
-    **dict.fromkeys(["tool_choice", "function_call"], ["auto", "none"]),
-    "logit_bias": [{}],
-    "suffix": [""],
+_HONOURED = """model stream stream_options stop seed temperature top_k top_p max_tokens max_completion_tokens n logprobs
+frequency_penalty presence_penalty repetition_penalty"""
+# Options that would change the reply, and that we lack, with the values at which they change nothing.
+_LACKING: dict[str, list[Any]] = {
+    **dict.fromkeys(
+        "min_p top_a echo ignore_eos min_tokens use_beam_search mirostat no_repeat_ngram_size".split(), [0]
+    ),
+    **dict.fromkeys("best_of typical_p repeat_penalty length_penalty".split(), [1]),
+    **dict.fromkeys("tool_choice function_call".split(), ["auto", "none"]),
+    **dict.fromkeys("logit_bias suffix stop_token_ids bad_words allowed_token_ids audio".split(), ["", [], {}]),
+    **dict.fromkeys("grammar json_schema structured_outputs web_search_options".split(), [""]),
+    **dict.fromkeys("guided_json guided_regex guided_choice guided_grammar".split(), []),
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
 }
@@ -74,6 +78,7 @@ class _Request(NamedTuple):
     samples: int  # replies to each
     dropped: int  # turns
     sampling: Sampling
+    penalties: common.Penalties
     stops: list[str]
     has_logprobs: bool
     top: int  # alternatives to each token
@@ -81,7 +86,7 @@ class _Request(NamedTuple):
     stream_usage: bool
 
 
-def _field(record: Any, name: str, kind: Any, default: Any = None, between: tuple[int, int] | None = None) -> Any:
+def _field(record: Any, name: str, kind: Any, default: Any = None, between: tuple[float, float] | None = None) -> Any:
     """A checked field of a JSON object, where null is the same as absent. With no default it is required."""
     value = record.get(name) if isinstance(record, dict) else None
     if value is None and default is not None:
@@ -95,7 +100,8 @@ def _field(record: Any, name: str, kind: Any, default: Any = None, between: tupl
 def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[list[Any], str]:
     """The turns and the system message. The model knows only strict turns, so one side's running messages are joined.
 
-    A greeting by the assistant answers an empty question, and a later system message counts as the user's.
+    A greeting by the assistant answers an empty question, and a later system message counts as the user's. A last
+    message from the assistant is left open, for the model to continue.
     """
     system: list[str] = []
     sides: list[list[str]] = [[]]  # the user's and the assistant's, in turn
@@ -113,10 +119,14 @@ def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[li
             sides.append([])
         is_system = role in ("system", "developer") and sides == [[]]
         (system if is_system else sides[-1]).append("".join(_field(part, "text", str) for part in parts))
-    if len(sides) % 2 == 0 or not sides[-1]:
-        raise UserError("'messages' must end with a message from the user")
+    if not sides[-1]:
+        raise UserError("'messages' must hold a message from the user")
     texts = ["\n\n".join(side) for side in sides]
-    answers = [*(_answer_tokens(tokenizer, text) for text in texts[1::2]), []]
+    answers = [_answer_tokens(tokenizer, text) for text in texts[1::2]]
+    if len(sides) % 2:
+        answers.append([])
+    else:
+        answers[-1].pop()  # its end token
     return list(zip(texts[::2], answers, strict=True)), "\n\n".join(system)
 
 
@@ -144,11 +154,28 @@ def _read_prompts(server: "_Server", sampling: Sampling, body: Any) -> list[_Pro
     return prompts
 
 
+def _longest_reply(args: argparse.Namespace) -> int:
+    return max(args.max_tokens, _MAX_REPLY)
+
+
+def _read_penalties(args: argparse.Namespace, body: Any) -> common.Penalties:
+    return common.Penalties(
+        _field(body, "frequency_penalty", float | int, args.frequency_penalty, (-2, 2)),
+        _field(body, "presence_penalty", float | int, args.presence_penalty, (-2, 2)),
+        _field(body, "repetition_penalty", float | int, args.repetition_penalty, (0.01, 100)),
+    )
+
+
+@functools.lru_cache(1000)
+def _note_ignored(name: str) -> None:
+    common.log(f"note: the option {name!a} is ignored")
+
+
 def _read_sampling(args: argparse.Namespace, body: Any, shortest: int) -> Sampling:
     limit = _field(body, "max_tokens", int, args.max_tokens, (shortest, 2**31))
     limit = _field(body, "max_completion_tokens", int, limit, (shortest, 2**31))
     return Sampling(
-        min(limit, max(args.max_tokens, _MAX_REPLY)),
+        min(limit, _longest_reply(args)),
         _field(body, "temperature", float | int, args.temperature, (0, 2)),
         max(0, _field(body, "top_k", int, args.top_k, (-1, 2**31))),  # vLLM's clients send -1 for all
         _field(body, "top_p", float | int, args.top_p, (0, 1)),
@@ -168,10 +195,13 @@ def _read_request(server: "_Server", body: Any, is_chat: bool) -> _Request:
         prompts, dropped = _read_prompts(server, sampling, body), 0
         has_logprobs = body.get("logprobs") is not None and body["logprobs"] is not False  # but 0 asks for them
         top = _field(body, "logprobs", int, between=(0, _MAX_TOP)) if has_logprobs else 0
-    known = f"{'messages top_logprobs' if is_chat else 'prompt echo'} {_HONOURED} {_IGNORED}".split()
-    for name, value in body.items():
-        if name not in known and value not in (None, *_NEUTRAL.get(name, [])):
+    known = f"{'messages top_logprobs' if is_chat else 'prompt echo'} {_HONOURED}".split()
+    for name in sorted(body.keys() - known):
+        if name not in _LACKING:
+            _note_ignored(name[:60])
+        elif body[name] not in (None, *_LACKING[name]):
             raise UserError(f"'{name}' is not supported with this value; leave it out")
+    penalties = _read_penalties(server.args, body)
     stop = _field(body, "stop", str | list, []) or []  # some clients send "" for none
     stops = [stop] if isinstance(stop, str) else stop
     if len(stops) > 16 or not all(isinstance(stop, str) and stop for stop in stops):
@@ -181,7 +211,9 @@ def _read_request(server: "_Server", body: Any, is_chat: bool) -> _Request:
         raise UserError(f"a request may ask for {_MAX_CHOICES} replies, counting 'n' for each prompt; split it")
     stream = _field(body, "stream", bool, False)
     stream_usage = _field(_field(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return _Request(is_chat, prompts, samples, dropped, sampling, stops, has_logprobs, top, stream, stream_usage)
+    return _Request(
+        is_chat, prompts, samples, dropped, sampling, penalties, stops, has_logprobs, top, stream, stream_usage
+    )
 
 
 # ---- Running the model
@@ -203,12 +235,11 @@ class _Choice:
         sample += request.samples * request.prompts[:place].count(prompt)  # a repeated prompt gets new replies
         self.model, self.terminal = server.model, server.terminal
         self.request, self.index, self.news = request, index, news
-        self.row = common.Continuation(tokens, request.sampling, len(tokens), sample)
+        self.row = common.Continuation(tokens, request.sampling, len(tokens), sample, penalties=request.penalties)
         self.count = 0  # of the reply's tokens that have been turned into text
         self.held = ""  # an ending that may yet become a stop string
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
         self.echo = self.model.tokenizer.decode(tokens[len(tokens) - self.echoed :])
-        self.logprobs: dict[str, Any] | None = None  # set before the last piece is sent
         self.unwanted = False
 
     def new_pieces(self) -> Iterator[_Piece]:
@@ -234,7 +265,6 @@ class _Choice:
         pieces[0], self.echo = pieces[0]._replace(text=self.echo + pieces[0].text), ""
         if pieces[-1].finish:
             self.row.done = True  # perhaps at a stop string
-            self.logprobs = _logprobs(self) if self.request.has_logprobs else None
         self.news.put((self, pieces))
 
 
@@ -280,9 +310,11 @@ def _failure_ends(choices: list[_Choice]) -> Iterator[None]:
             choice.news.put(RuntimeError(f"generation failed: {error}"))
 
 
-def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Choice] | None]) -> None:
-    """Decode all the choices that arrive, until None does. Between steps, those that wait join those that run."""
-    decoder = common.Decoder(model, reserve=reserve)
+def _run_model(decoder: common.Decoder, is_ready: Callable, arrivals: queue.SimpleQueue[list[_Choice] | None]) -> None:
+    """Decode all the choices that arrive, until None does. Between steps, those that wait join those that run.
+
+    The batch changes its shape only once `is_ready` says that doing so will keep no running reply waiting.
+    """
     waiting: list[_Choice] = []
     running: list[_Choice] = []
     while True:
@@ -298,16 +330,18 @@ def _run_model(model: Model, reserve: int, arrivals: queue.SimpleQueue[list[_Cho
                     continue
                 if not decoder.has_room(choice.row):
                     break
+                if decoder.running and not is_ready(decoder, choice.row):
+                    continue
                 waiting.remove(choice)
                 running.append(choice)
                 if not choice.row.done:
                     decoder.join(choice.row)
             if decoder.running:
-                decoder.shrink()
+                if is_ready(decoder):
+                    decoder.shrink()
                 decoder.step()
             for choice in running:
-                with _failure_ends([choice]):  # scoring one long reply may run out of memory
-                    choice.report()
+                choice.report()
                 choice.row.done |= choice.unwanted
         waiting = [choice for choice in waiting if not choice.unwanted]
         running = [choice for choice in running if not choice.row.done]
@@ -324,6 +358,8 @@ class _Server(ThreadingHTTPServer):
     def __init__(self, model: Model, args: argparse.Namespace, terminal: Terminal) -> None:
         self.model, self.args, self.terminal, self.started = model, args, terminal, int(time.time())
         self.places = threading.Semaphore(_MAX_REQUESTS)
+        self.scoring, self.is_stopping = threading.Lock(), False
+        self.is_ready: Callable[..., bool] = lambda *_: True
         self.arrivals: queue.SimpleQueue[list[_Choice] | None] = queue.SimpleQueue()
         try:
             super().__init__((args.host, args.port), _Handler)
@@ -332,11 +368,25 @@ class _Server(ThreadingHTTPServer):
 
     def serve_forever(self, poll_interval: float = 0.5) -> None:
         with ThreadPoolExecutor(1) as worker:
-            worker.submit(_run_model, self.model, max(self.args.max_tokens, _MAX_REPLY), self.arrivals)
+            decoder = common.Decoder(self.model, reserve=_longest_reply(self.args))
+            worker.submit(_run_model, decoder, self.is_ready, self.arrivals)
             try:
                 super().serve_forever(poll_interval)
             finally:
+                self.is_stopping = True
                 self.arrivals.put(None)
+
+    def describe(self) -> dict[str, Any]:
+        """OpenAI's record of a model, and what else the page shows of it."""
+        card = {"id": "jaxchat", "object": "model", "created": self.started, "owned_by": "jaxchat"}
+        card["checkpoint"] = "/".join(self.args.parent.resolve().parts[1:][-2:])  # and no more of the machine's paths
+        card |= {"stage": vars(self.args).get("stage"), "parameters": common.count_params(self.model.config)}
+        return card | {"context": self.model.config.context, "max_tokens": _longest_reply(self.args)}
+
+
+class _TooLarge(UserError):
+    def __init__(self) -> None:
+        super().__init__(f"the body is larger than {_MAX_BODY} bytes")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -387,13 +437,31 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         if self.headers.get_content_type() != "application/json":
             return 415, "send the body with Content-Type: application/json"
-        if not re.fullmatch("[0-9]{1,18}", length):
-            return 411, "send the body with a Content-Length"
-        return (413, f"the body is larger than {_MAX_BODY} bytes") if int(length) > _MAX_BODY else None
+        if not self.is_chunked() and not re.fullmatch("[0-9]{1,18}", length):
+            return 411, "send the body with a Content-Length, or in chunks"
+        return None
+
+    def is_chunked(self) -> bool:
+        return self.headers.get("Transfer-Encoding", "").strip().lower() == "chunked"
+
+    def read_chunks(self) -> bytearray:
+        body = bytearray()
+        while header := re.fullmatch(rb"([0-9a-fA-F]{1,16})[ \t]*(;.*)?\r?\n", self.rfile.readline(256)):
+            if not (size := int(header[1], 16)):
+                return body
+            if len(body) + size > _MAX_BODY:
+                raise _TooLarge
+            body += self.rfile.read(size)
+            if self.rfile.readline(2).strip():
+                break
+        raise UserError("the body's chunks are broken")
 
     def read_body(self) -> Any:
+        length = None if self.is_chunked() else int(self.headers["Content-Length"])
+        if length and length > _MAX_BODY:
+            raise _TooLarge
         try:
-            return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            return json.loads(self.read_chunks() if length is None else self.rfile.read(length))
         except (ValueError, RecursionError) as error:
             raise UserError(f"the body is not valid JSON: {error}") from None
 
@@ -403,19 +471,19 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             self.route(self.server.model, self.server.args)
         except UserError as error:
-            self.send_error(400, str(error))
+            self.send_error(413 if isinstance(error, _TooLarge) else 400, str(error))
 
     do_POST = do_GET
 
     def route(self, model: Model, args: argparse.Namespace) -> None:
-        card = {"id": "jaxchat", "object": "model", "created": self.server.started, "owned_by": "jaxchat"}
         match self.command, self.path.partition("?")[0]:
             case "GET", "/":
-                self.send(200, "text/html", string.Template(_PAGE.read_text("utf-8")).safe_substitute(vars(args)))
+                page = string.Template(_PAGE.read_text("utf-8"))
+                self.send(200, "text/html", page.safe_substitute(vars(args), longest=_longest_reply(args)))
             case "GET", "/v1/models":
-                self.send_json({"object": "list", "data": [card]})
+                self.send_json({"object": "list", "data": [self.server.describe()]})
             case "GET", "/v1/models/jaxchat":
-                self.send_json(card)
+                self.send_json(self.server.describe())
             case "POST", "/v1/chat/completions" | "/v1/completions" as path:
                 self.complete(_read_request(self.server, self.read_body(), is_chat="chat" in path))
             case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
@@ -437,7 +505,10 @@ class _Handler(BaseHTTPRequestHandler):
             server.arrivals.put(choices)
             whole = self.relay(request, choices, news)
         except RuntimeError as error:
-            return self.send_events(_error(500, str(error))) if request.stream else self.send_error(500, str(error))
+            status = 503 if server.is_stopping else 500
+            return (
+                self.send_events(_error(status, str(error))) if request.stream else self.send_error(status, str(error))
+            )
         finally:
             for choice in choices:
                 choice.unwanted = True
@@ -453,22 +524,35 @@ class _Handler(BaseHTTPRequestHandler):
         readable = select.poll()
         readable.register(self.connection, select.POLLIN)
         while not readable.poll(0) or self.connection.recv(4096):
+            if self.server.is_stopping and news.empty():
+                raise RuntimeError("the server was stopped before the reply ended")
             with contextlib.suppress(queue.Empty):
                 if isinstance(item := news.get(timeout=0.1), Exception):
                     raise item
                 return item
         raise ConnectionAbortedError
 
+    def score(self, choice: _Choice) -> dict[str, Any]:
+        """On the request's thread, so that compiling it stops no reply. One at a time, as it takes much memory."""
+        try:
+            with self.server.scoring:
+                return _logprobs(choice)
+        except Exception as error:
+            common.log(traceback.format_exc())
+            raise RuntimeError(f"scoring failed: {error}") from None
+
     def relay(self, request: _Request, choices: list[_Choice], news: queue.SimpleQueue) -> dict[str, Any]:
         """Wait for all the choices, streaming them if that was asked for, and return the whole response."""
         chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
         kind = chat_kind if request.is_chat else "text_completion"
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": "jaxchat"}
+        if request.stream_usage:
+            head["usage"] = None
 
         def record(choice: _Choice, text: str, finish: str | None, has_role: bool) -> dict[str, Any]:
             message = {"role": "assistant", "content": text} if has_role else {"content": text}
             said = {"delta" if request.stream else "message": message} if request.is_chat else {"text": text}
-            return {"index": choice.index, **said, "logprobs": finish and choice.logprobs, "finish_reason": finish}
+            return {"index": choice.index, **said, "logprobs": finish and logprobs, "finish_reason": finish}
 
         if request.stream:
             self.send(200, "text/event-stream", dropped=request.dropped)
@@ -476,6 +560,7 @@ class _Handler(BaseHTTPRequestHandler):
         finished: dict[int, dict[str, Any]] = {}
         while len(finished) < len(choices):
             choice, pieces = self.receive(news)
+            logprobs = self.score(choice) if request.has_logprobs and pieces[-1].finish else None
             events, so_far = [], texts[choice.index]
             for text, finish in pieces:
                 events.append(head | {"choices": [record(choice, text, finish, has_role=not so_far)]})
@@ -491,7 +576,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _error(status: int, message: str | None) -> dict[str, Any]:
-    kind = "server_error" if status == 500 else "invalid_request_error"
+    kind = "server_error" if status in (500, 503) else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": HTTPStatus(status).name.lower()}}
 
 
@@ -499,12 +584,22 @@ def check_setup(args: argparse.Namespace) -> None:
     """Before the model is loaded, which takes a while."""
     if not _PAGE.exists():
         raise UserError(f"--serve needs jaxchat's tools/chat.html; copy it into {_PAGE.parent}")
+    common.load_tool("precompile", "--serve")
     if args.api_key is not None and not re.fullmatch("[!-~]+", args.api_key):
         raise UserError("the API key must be one or more ASCII characters, with no spaces")
 
 
 def serve(model: Model, args: argparse.Namespace, terminal: Terminal) -> None:
-    with _Server(model, args, terminal) as server:
+    compiler = common.load_tool("precompile", "--serve").Compiler(model, _longest_reply(args))
+    with _Server(model, args, terminal) as server, contextlib.closing(compiler):
+        compiler.warm_up(_read_sampling(args, {}, 1), _read_penalties(args, {}))
+        server.is_ready = compiler.is_ready
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         url = f"http://{args.host}:{server.server_port}"
         common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
-        server.serve_forever()
+        try:
+            server.serve_forever()
+        finally:  # the requests' threads end with the program, so let them tell their clients first
+            deadline = time.monotonic() + 5
+            for _ in range(_MAX_REQUESTS):
+                server.places.acquire(timeout=max(0, deadline - time.monotonic()))

@@ -3,13 +3,16 @@
     python tests/bench/serving.py [--beside CHECKOUT] [--clients 1 8 32] [--turns 3]
 
 The model is the speed benchmark's medium one, with random weights. In a turn, the clients start together, and each
-streams a reply of 128 tokens to a prompt of about 60, with the default sampling. The servers warm up, which compiles
-their programs, and then take turns. Run nothing else meanwhile.
+streams a reply of 128 tokens to a prompt of about 60, with the default sampling. Run nothing else meanwhile.
+
+First each server starts with an empty compilation cache. One client asks for long replies throughout, and notes the
+longest gap between two of their tokens while the others' number rises. Then the servers, now warm, take turns.
 """
 
 import argparse
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -19,6 +22,7 @@ import string
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,7 +46,8 @@ def serving(checkout):
         model, log = Path(folder, "model"), Path(folder, "log")
         subprocess.run([sys.executable, "-c", WRITE_MODEL, model], cwd=checkout, check=True)
         command = [sys.executable, "chat.py", "--from", model, "--serve", "--port", "0"]
-        with log.open("w") as errors, subprocess.Popen(command, cwd=checkout, stderr=errors) as server:
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(Path(folder, "cache"))}
+        with log.open("w") as errors, subprocess.Popen(command, cwd=checkout, stderr=errors, env=env) as server:
             try:
                 while not (found := re.search(r"127\.0\.0\.1:(\d+)/", log.read_text())):
                     if server.poll() is not None:
@@ -53,8 +58,8 @@ def serving(checkout):
                 server.terminate()
 
 
-def ask(port, seed, limit):
-    """The seconds to a reply's first token, and the number of its tokens."""
+def ask(port, seed, limit, times=None):
+    """The seconds to a reply's first token, and the number of its tokens. `times` is given the time of each."""
     question = "".join(random.Random(seed).choices(string.ascii_lowercase, k=96))
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": limit, "seed": seed}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -65,6 +70,10 @@ def ask(port, seed, limit):
         assert response.status == 200, response.read()
         response.readline()
         wait = time.perf_counter() - start
+        while times is not None and (line := response.readline()):
+            times.append(time.perf_counter())
+            if b'"completion_tokens"' in line:
+                return wait, None
         *_, usage, _, _ = response.read().split(b"\n\n")
     return wait, json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"]
 
@@ -77,30 +86,58 @@ def take_turn(port, clients, limit=128):
     return sum(counts) / (time.perf_counter() - start), max(waits)
 
 
+def cold_gap(port, counts):
+    """The wait for the very first token, and the longest gap within a running reply as other clients come."""
+    replies, is_over = [], threading.Event()
+
+    def listen():
+        waits = []
+        while not is_over.is_set():
+            replies.append([])
+            waits.append(ask(port, 1000 + len(replies), 400, replies[-1])[0])
+        return waits[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        first_wait = pool.submit(listen)
+        while not (replies and replies[0]) and not first_wait.done():
+            time.sleep(0.01)
+        try:
+            for clients in sorted({2, *counts} - {1}):
+                take_turn(port, clients - 1)
+        finally:
+            is_over.set()
+    return first_wait.result(), max(
+        later - earlier for times in replies for earlier, later in itertools.pairwise(times)
+    )
+
+
 def spread(values, digits):
     return "{1:,.{0}f} ({2:,.{0}f} to {3:,.{0}f})".format(digits, statistics.median(values), min(values), max(values))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--beside", type=Path, help="another checkout, which takes one turn only past 8 clients")
+    parser.add_argument("--beside", type=Path, help="another checkout")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     os.environ.pop("JAXCHAT_API_KEY", None)
     checkouts = {"ours": Path(__file__).resolve().parents[2]} | ({"beside": args.beside} if args.beside else {})
     with contextlib.ExitStack() as stack:
-        ports = {name: stack.enter_context(serving(checkout)) for name, checkout in checkouts.items()}
+        ports = {}
+        for name, checkout in checkouts.items():
+            start = time.perf_counter()
+            ports[name] = stack.enter_context(serving(checkout))
+            started = time.perf_counter() - start
+            wait, gap = cold_gap(ports[name], args.clients)
+            print(f"{name}: started in {started:.1f} s; first token after {wait:.2f} s; longest gap {gap:.2f} s")
         print("| Clients | Server | Tokens a second, in all | Longest wait for a first token, s |\n|---|---|---|---|")
         for clients in args.clients:
             results = {name: [] for name in ports}
             for turn in range(-1, args.turns):
                 for name, port in ports.items():
-                    is_brief = name == "beside" and clients > 8  # it may answer one request at a time
-                    if turn < 0:
-                        take_turn(port, clients, 8 if is_brief else 128)
-                    elif turn == 0 or not is_brief:
-                        results[name].append(take_turn(port, clients))
+                    result = take_turn(port, clients)
+                    results[name] += [result] if turn >= 0 else []
             for name, turns in results.items():
                 rates, waits = zip(*turns, strict=True)
                 print(f"| {clients} | {name} | {spread(rates, 0)} | {spread(waits, 2)} |", flush=True)
