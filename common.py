@@ -861,9 +861,9 @@ _U = TypeVar("_U")
 _AXIS = "data"  # the mesh's one axis: it splits the rows of a batch, the master weights and the optimizer's state
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first pattern found in the device's kind counts.
-_PEAK_TFLOPS = {"TPU v6": 918, "TPU v5 lite": 197, "TPU v5": 459, "TPU v4": 275}
-_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250}
-_PEAK_TFLOPS |= {"A100": 312, "L40S": 362, "NVIDIA L4$": 121}
+_PEAK_TFLOPS = {"TPU v6": 918, "TPU v5( lite|e)": 197, "TPU v5p?$": 459, "TPU v4$": 275}
+_PEAK_TFLOPS |= {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989}
+_PEAK_TFLOPS |= {"GB200": 2500, "B200": 2250, r"A100\b": 312, "L40S": 362, "NVIDIA L4$": 121}
 # GeForce cards sum in float32 at half the rate that they advertise. A laptop's card of the same number is another chip.
 _PEAK_TFLOPS |= {"RTX 5090$": 209, "RTX 5080$": 112, "RTX 4090$": 165, "RTX 4080$": 97, "RTX 4070$": 58}
 _PEAK_TFLOPS |= {"RTX 4060$": 30, "RTX 3090$": 71, "RTX 3080$": 59, "RTX 3070$": 40, "RTX 3060$": 25}
@@ -4462,6 +4462,7 @@ def stage(main: Callable[..., None]) -> Callable[..., None]:
 def run_script(main: Callable[[], None]) -> None:
     """Run a stage, turning the failures that are not bugs into one line and an exit status."""
     code_fingerprint()  # now, since the files may be edited during the run
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which may not be installed here; our plots go to files
     status = 1
     try:
         return main()

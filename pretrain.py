@@ -24,6 +24,7 @@ import common
 from common import Config, Row, UserError, log
 
 _PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
+_SHARD_TOKENS = 56e6  # in a shard of ClimbMix, roughly, with the default vocabulary
 
 # ---- The recipe
 
@@ -177,8 +178,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The batch's shape, and the microbatch that fits in memory.
     layout = common.make_layout(devices, rows, config.context, args.device_batch_size, "--total-batch-size", config)
     if args.json:
-        return _print_json(config, plan)
+        return _print_json(args, config, plan)
     if args.dry_run or not tokenizer:
+        for source in sources:
+            print(_describe_data(source, args.packing, config.context, plan.steps * plan.total_batch_size))
         return _dry_run(args, config, devices, rates, layout, plan)
 
     val_corpora = [common.Corpus(source.name, "val") for source in sources]
@@ -284,9 +287,29 @@ def _describe_data(source: _Source, packing: str, length: int, tokens: int) -> s
     )
 
 
-def _print_json(config: Config, plan: _Plan) -> None:
+def _shards(args: argparse.Namespace, plan: _Plan) -> int:
+    """The shards of ClimbMix that give one epoch. Cropping keeps about 65% of their tokens."""
+    return math.ceil(plan.steps * plan.total_batch_size / (0.65 if args.packing == "crop" else 1) / _SHARD_TOKENS)
+
+
+def _describe_cost(args: argparse.Namespace, config: Config, devices: common.Devices, plan: _Plan) -> str:
+    shards, snapshots = _shards(args, plan), (plan.steps - 1) // (args.snapshot_every or plan.steps)
+    peak, chips = (
+        (devices.peak_flops, f"{devices.count} x {devices.kind}") if devices.peak_flops else (989e12, "one H100")
+    )
+    speed = args.tokens_per_s or args.mfu * peak / common.flops_per_token(config)
+    basis = "as given" if args.tokens_per_s else f"on {chips} at an assumed MFU of {args.mfu:.0%}"
+    return (
+        f"time: {plan.steps * plan.total_batch_size / speed / 3600:.2f} hours at {speed:,.0f} tokens/s, {basis}\n"
+        f"ClimbMix: one epoch takes about {shards} shard(s), {shards / 10:.1f} GB to download and "
+        f"{2 * shards * _SHARD_TOKENS / 1e9:.1f} GB of token files\n"
+        f"disk: {common.checkpoint_space(config, snapshots) / 1e9:.2f} GB for checkpoints while training"
+    )
+
+
+def _print_json(args: argparse.Namespace, config: Config, plan: _Plan) -> None:
     sizes = {"params": common.count_params(config), "flops_per_token": common.flops_per_token(config)}
-    print(json.dumps(vars(config) | sizes | plan._asdict()))
+    print(json.dumps(vars(config) | sizes | plan._asdict() | {"shards": _shards(args, plan)}))
 
 
 def _dry_run(
@@ -302,9 +325,7 @@ def _dry_run(
     unit = 128 if "v5" in devices.kind else 256
     padded = [f"{name} from {size} to {common.round_up(size, unit)}" for name, size in sizes.items() if size % unit]
     print(_describe_plan(config, plan))
-    snapshots = (plan.steps - 1) // (args.snapshot_every or plan.steps)
-    disk, tokens = common.checkpoint_space(config, snapshots) / 1e9, plan.steps * plan.total_batch_size
-    print(f"disk: {disk:.2f} GB for checkpoints while training, and {2 * tokens / 1e9:.2f} GB for one epoch of tokens")
+    print(_describe_cost(args, config, devices, plan))
     if devices.platform != "gpu":
         print(f"padding: a TPU's matrix unit of {unit} x {unit} pads {', '.join(padded) or 'nothing'}")
     print(f"step: {layout.rows} rows, in microbatches of {layout.microbatch} on each of {devices}", flush=True)
@@ -432,7 +453,14 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 
     flag("--eval-tokens", count, None, "tokens to validate on (default: 5 x the context squared)")
     flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 or -1 for the end only")
-    switch("--dry-run", "print the plan and the memory needed; needs no data")
+    switch("--dry-run", "print the plan, and the hours, data and memory that it needs")
+    flag("--mfu", common.at_least(0.001, float), 0.4, "with --dry-run: the share of the chips' peak to assume")
+    flag(
+        "--tokens-per-s",
+        common.at_least(0.001, float),
+        None,
+        "with --dry-run: a measured speed, as ./run.sh check gives",
+    )
     switch("--json", "with --dry-run: print only the plan, as JSON")
     flag("--target", str, None, "with --dry-run: compile for absent chips, such as v6e-8, v5e-1, h100-8 or rtx4090")
     flag("--vocab-size", common.at_least(265), 32768, "for a --dry-run without --data")
@@ -456,8 +484,8 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         args.dry_run or args.without or any(vars(args)[name] is not None for name in _NUMBERS)
     ):
         parser.error("an import takes its architecture from its own files, and has no --dry-run")
-    if max(args.warmdown_ratio, args.final_lr_frac) > 1:
-        parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
+    if max(args.warmdown_ratio, args.final_lr_frac, args.mfu) > 1:
+        parser.error("--warmdown-ratio, --final-lr-frac and --mfu are at most 1")
     if not args.parent:
         vars(args).update({name: value for name, value in (_SHAPE | _INHERITED).items() if getattr(args, name) is None})
     return args

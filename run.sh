@@ -23,10 +23,11 @@
 #   PORTABLE=1       train a plainer model, which llama.cpp, Ollama and stock transformers can run
 #   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
+#   JAXCHAT_VENV     a new folder for the packages, in place of .venv
 #   TOK_FLAGS, PRETRAIN_FLAGS, MID_FLAGS, SFT_FLAGS, RL_FLAGS, EVAL_FLAGS   added to that stage, and they win
 set -euo pipefail
 HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-VENV=$HERE/.venv
+VENV=${JAXCHAT_VENV:-$HERE/.venv}
 PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
 
 fail() { echo "error: $*" >&2; exit 1; }
@@ -39,6 +40,7 @@ title() { printf '\n== %s\n' "$*" >&2; }
 
 make_venv() {
     local python
+    [ -e "$VENV/pyvenv.cfg" ] || [ -z "$(ls -A "$VENV" 2>/dev/null)" ] || fail "$VENV is no venv, and making one would empty it"
     for python in python3 python3.12 python3.11 python3.13 python3.14; do
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
             if command -v uv >/dev/null; then uv venv -q --clear --python "$python" "$VENV"; return; fi
@@ -70,7 +72,10 @@ jax_version() { sed -n 's/^jax==//p' "$HERE/requirements.txt"; }
 
 # CUDA 13 needs driver 580 and cards of compute capability 7.5. A venv keeps the CUDA that it has, since two would clash.
 cuda_extra() {
-    if compgen -G "$VENV/lib/*/site-packages/jax_cuda12_plugin" >/dev/null; then echo cuda12; return; fi
+    local extra
+    for extra in cuda12 cuda13; do
+        if compgen -G "$VENV/lib/*/site-packages/jax_${extra}_plugin" >/dev/null; then echo $extra; return; fi
+    done
     { nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null || true; } |
         LC_ALL=C awk -F, '$1 + 0 < 580 || $2 + 0 < 7.5 { old = 1 } END { print (old || !NR) ? "cuda12" : "cuda13" }'
 }
@@ -143,7 +148,7 @@ preset_demo() {
     MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:50
         --init-lr-frac 1.2 --eval-every 100 --eval-tokens 4096"
     # SFT teaches who it is, and to take turns. New words need a high rate on the head.
-    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:55 spelling:500 counting:1100
+    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:40 spelling:500 counting:1100
         --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
     # RL teaches long stories, of which the model has seen just enough to get some right.
     RL="--data long-stories:1000 stories:300 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70

@@ -21,13 +21,15 @@ def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_pa
     assert [sum(words in line for line in lines) for words in ("tokens/s", "not tried")] == [1, 3]
     assert list(tmp_path.rglob("*.xplane.pb"))
     (advice,) = (line.split()[2:] for line in lines if "pretrain.py" in line)
-    assert pretrain._parse_args(advice).device_batch_size == 8
+    args = pretrain._parse_args(advice)
+    assert args.device_batch_size == 8 and f"{args.tokens_per_s:,.0f} tokens/s" in "".join(lines)
 
 
-def test_the_sweep_picks_the_fastest_setting_that_fits(monkeypatch, capsys):
+@pytest.mark.parametrize("failure", [jax.errors.JaxRuntimeError, ValueError])
+def test_the_sweep_picks_the_fastest_setting_that_fits(failure, monkeypatch, capsys):
     def time_step(config, devices, layout, trace):
         if layout.at_once == 4:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+            raise failure("RESOURCE_EXHAUSTED")
         return 100 / layout.at_once + (devices.tile == 128)
 
     monkeypatch.setattr(hardware, "time_step", time_step)

@@ -188,6 +188,13 @@ def test_setup_installs_the_cuda_that_the_driver_and_cards_allow(cards, extra, t
     path = f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     run(tmp_path / "run.sh", "setup", cwd=tmp_path, PATH=path, JAXCHAT_PYTHON="", JAX_PLATFORMS="")
     assert f"jax[{extra}]==" in (tmp_path / "installed").read_text()
+    other = {"cuda12": "cuda13", "cuda13": "cuda12"}[extra]  # a venv that was made on another node
+    (tmp_path / f".venv/lib/python3/site-packages/jax_{other}_plugin").mkdir(parents=True)
+    (tmp_path / ".venv" / "pyvenv.cfg").touch()
+    run(tmp_path / "run.sh", "setup", cwd=tmp_path, PATH=path, JAXCHAT_PYTHON="", JAX_PLATFORMS="")
+    assert f"jax[{other}]==" in (tmp_path / "installed").read_text()
+    env = {"PATH": path, "JAXCHAT_PYTHON": "", "JAXCHAT_VENV": tmp_path / "tests"}
+    assert "is no venv" in run(tmp_path / "run.sh", "setup", cwd=tmp_path, status=1, **env).stderr
 
 
 def test_sigterm_reaches_the_stage_and_ends_the_pipeline(tmp_path):

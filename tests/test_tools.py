@@ -136,7 +136,10 @@ def test_each_flag_says_for_itself_whether_it_is_in_the_recipe(stage):
     recipe = common._recipe_flags(args, config)
     assert "--seed" in recipe and not recipe.keys() & {"--data", "--save-every", "--device-batch-size"}
     unmarked = type(args)(**vars(args) | {"_not_recipe": set()})  # as in the scripts of earlier releases
-    assert common._recipe_flags(unmarked, config).keys() - {"--json", "--snapshot-every", "--mfu", "--tokens-per-s"} == recipe.keys()
+    assert (
+        common._recipe_flags(unmarked, config).keys() - {"--json", "--snapshot-every", "--mfu", "--tokens-per-s"}
+        == recipe.keys()
+    )
     args.era = args.optimizer = "mine"  # a user's flags, which have the names of pretrain.py's
     assert ({"--era", "--optimizer"} <= common._recipe_flags(args, config).keys()) == (stage is not pretrain)
 

@@ -215,8 +215,8 @@ class Setting(NamedTuple):
         return flags + (" --remat" if devices.remat else "")
 
 
-def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> None:
-    """Vary one thing at a time from the best setting so far, for as long as the time lasts."""
+def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> float:
+    """Vary one thing at a time from the best setting so far, while the time lasts. Returns the best one's FLOP/s."""
     probe, usual = replace(model, depth=min(4, model.depth)), common.rows_at_once(devices, model.context, model)
     usual = 1 << (usual.bit_length() - 1)  # as in a run, whose batch is a power of two
     rows = devices.count * max(4 * usual, 1 if devices.on_cpu else 64)
@@ -234,7 +234,7 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
             return show(f"  {setting.flags:60} not tried, for lack of time; raise --minutes")
         try:
             speed = speeds[setting] = measure(setting)
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # the second, after a program's first call
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return show(f"  {setting.flags:60} out of memory")
@@ -264,11 +264,15 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
         show("--matmul fp8 changes the rounding, and so the model: see docs/performance.md for what it costs")
     advice = f"{best().flags} --dtype {devices.dtype}"
     show(f'best: PRETRAIN_FLAGS="{advice}"')
-    show(f"That is for depth {model.depth}; sweep another with --depth. To see that the whole model fits:")
-    show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {advice}")
+    show(f"That is for depth {model.depth}; sweep another with --depth. To see that the whole model fits,")
+    show("and its hours if it computes as fast as the probe:")
+    flops = speeds[best()] * common.flops_per_token(probe)
+    speed = f"--tokens-per-s {flops / common.flops_per_token(model):.0f}"
+    show(f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {model.context} {advice} {speed}")
     if trace:
         measure(best(), trace)
         show(f"three steps are traced in {trace}, for XProf or TensorBoard")
+    return flops
 
 
 def small_model(context: int) -> Config:
@@ -302,6 +306,7 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.switch("--plain-xla", "to check, and to sweep with")
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
+    parser.flag("--json", Path, None, "write the platform and the sweep's best FLOP/s here", metavar="FILE")
     parser.switch("--no-sweep", "run only the checks")
     parser.switch("--devices-only", "only describe the devices, and obey --no-cpu")
     parser.switch("--no-cpu", "fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
@@ -334,7 +339,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if devices.matmul:
         judge({"fp8 against float32 gradients": check_gradients(small, devices)}, "fp8")
     if not args.no_sweep:
-        sweep(model, devices, deadline, args.trace)
+        flops = sweep(model, devices, deadline, args.trace)
+        if args.json and common.is_first_host():
+            common.write_json(args.json, {"platform": devices.platform, "flops_per_s": flops})
 
 
 if __name__ == "__main__":

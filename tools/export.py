@@ -165,6 +165,11 @@ def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 # Apertus's activation is softplus(alpha_p) x^2 + beta x above zero. With the inputs divided by 8, these numbers make it
 # squared ReLU, and they stay exact in sixteen bits.
 _XIELU = {"alpha_p": 64.0, "alpha_n": -8192.0, "beta": 0.0, "eps": 0.0}
+_CARD = """# A jaxchat model, in Apertus's architecture
+
+**Do not install the `xielu` package for this model,** though transformers recommends it. On a GPU its kernel takes a
+`beta` of 0.5 in place of this model's 0, and the replies are then wrong, with no error.
+"""
 _TINY_LAMBDAS = "resid_lambdas so near zero that the norms' epsilon shows"
 
 
@@ -252,8 +257,10 @@ _TEMPLATE = r"""{%- macro text(message) -%}
         {%- set held.system = '' -%}
     {%- elif message['role'] == 'assistant' -%}
         {{- '<|assistant_start|>' -}}
+        {%- generation -%}
         {{- text(message) | replace('GUARDpython_', '<|python_') | replace('GUARDoutput_', '<|output_') -}}
         {{- '<|assistant_end|>' -}}
+        {%- endgeneration -%}
     {%- else -%}
         {{- raise_exception('this model knows only the roles system, user and assistant') -}}
     {%- endif -%}
@@ -301,7 +308,7 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple[dict[str, int], list[tuple[str, s
 # ---- transformers
 
 
-def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, work: Path) -> None:
+def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, is_chat: bool, work: Path) -> None:
     import tokenizers
     from tokenizers import pre_tokenizers
 
@@ -318,8 +325,9 @@ def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, work: Path) -> None:
     built.add_tokens(
         [tokenizers.AddedToken(name, special=name not in _CALCULATOR, normalized=False) for name in _SPECIAL]
     )
-    bos = [("<|bos|>", tokenizer.special.bos)]
-    built.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", "<|bos|> $A <|bos|> $B", bos)
+    if not is_chat:  # the template has its own BOS, and encoding its text must not add a second
+        bos = [("<|bos|>", tokenizer.special.bos)]
+        built.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", "<|bos|> $A <|bos|> $B", bos)
     (work / "tokenizer.json").write_text(built.to_str(), "utf-8")
     (work / "chat_template.jinja").write_text(_TEMPLATE.replace("GUARD", guard), "utf-8")
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": context, "padding_side": "left"}
@@ -332,7 +340,9 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     import safetensors.numpy
 
     config, weights, special = checkpoint.config, checkpoint.weights, checkpoint.tokenizer.special
-    _write_hf_tokenizer(checkpoint.tokenizer, config.context, work)
+    _write_hf_tokenizer(
+        checkpoint.tokenizer, config.context, checkpoint.run["stage"] in ("midtrain", "sft", "rl"), work
+    )
     ends = {"bos_token_id": special.bos, "eos_token_id": [*special.ends, special.python_end]}
     settings: dict[str, Any] = {"vocab_size": config.vocab_size, "max_position_embeddings": config.context}
     settings |= {"hidden_size": config.width, "head_dim": config.head_dim, "num_hidden_layers": config.depth}
@@ -353,6 +363,8 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         settings |= {"intermediate_size": len(weights["layers.0.fc"]), "rms_norm_eps": _EPSILON}
         # transformers 5 reads this form too, and 4 would ignore the newer one without a word.
         settings |= {"rope_theta": float(config.rotary_base), "rope_scaling": {"rope_type": "default"}}
+        settings |= {"mlp_bias": False, "attention_bias": False, "post_norm": False, "qk_norm": True}  # for mlx-lm
+        (work / "README.md").write_text(_CARD, "utf-8")
         arrays = _as_apertus(config, weights)
         for index in range(config.depth):
             for name, value in _XIELU.items():
@@ -410,7 +422,8 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     writer.add_eos_token_id(tokenizer.special.bos)  # a reply stops at any of these three
     writer.add_eot_token_id(tokenizer.special.assistant_end)
     writer.add_eom_token_id(tokenizer.special.python_end)
-    writer.add_chat_template(_TEMPLATE.replace("GUARD", "<|"))  # llama.cpp has no normalizer to undo a guard
+    # llama.cpp has no normalizer to undo a guard, and no use for transformers' marks around what is trained.
+    writer.add_chat_template(re.sub(r" *\{%- (end)?generation -%\}\n", "", _TEMPLATE).replace("GUARD", "<|"))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, config.depth)
     for name, array in _as_apertus(config, weights).items():
@@ -422,7 +435,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 
     template = "{{ .Prompt }}" if checkpoint.run["stage"] == "pretrain" else _OLLAMA_TEMPLATE
     settings = _SAMPLING | {"repeat_penalty": 1, "num_ctx": config.context, "num_predict": 256}
-    lines = [f'FROM "./{out.name}"', f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in settings.items())]
+    lines = [f"FROM ./{out.name}", f'TEMPLATE """{template}"""', *(f"PARAMETER {k} {v}" for k, v in settings.items())]
     (work / _modelfile(out).name).write_text("\n".join(lines) + "\n", "utf-8")
     return f"For Ollama: ollama create jaxchat -f {shlex.quote(str(_modelfile(out)))}\n{_NO_CALCULATOR}"
 

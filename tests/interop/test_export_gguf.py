@@ -18,8 +18,8 @@ ANSWERED = {"role": "assistant", "content": CALL + "<|python_end|><|output_start
 
 
 def to_gguf(checkpoint, folder):
-    export.main(["--from", checkpoint, "--format", "gguf", "--out", folder / "a model.gguf"])
-    return folder / "a model.gguf"
+    export.main(["--from", checkpoint, "--format", "gguf", "--out", folder / 'a "new" model.gguf'])
+    return folder / 'a "new" model.gguf'
 
 
 def free_port():

@@ -43,7 +43,7 @@ def test_a_portable_model_gives_our_logits_with_no_remote_code(name, request, ou
 def test_text_gets_our_tokens_and_comes_back(loaded, texts):
     _, theirs, ours = loaded
     found = theirs(texts)["input_ids"]
-    assert found == [[ours.special.bos, *ours.encode(text)] for text in texts]
+    assert found == [ours.encode(text) for text in texts]  # a chat model's BOS comes from its template
     assert theirs.batch_decode(found, skip_special_tokens=True) == texts
 
 
@@ -55,6 +55,12 @@ def test_the_template_renders_as_we_do(loaded, chats):
     for chat in [*chats.values(), typed, chats["system"] + chats["later"]]:
         assert theirs.apply_chat_template(chat)["input_ids"] == ours.render(chat).tokens.tolist()
         assert theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] == ours.prompt(chat)
+        assert (
+            theirs(theirs.apply_chat_template(chat, tokenize=False))["input_ids"] == ours.render(chat).tokens.tolist()
+        )
+    for chat in (chats["plain"], chats["system"], chats["later"]):
+        found = theirs.apply_chat_template(chat, return_dict=True, return_assistant_tokens_mask=True)
+        assert found["assistant_masks"] == ours.render(chat).trained.tolist()
     with pytest.raises(Exception, match="knows only the roles"):
         theirs.apply_chat_template([{"role": "tool", "content": "42"}])
     for part in ({"type": "image"}, {"type": "python", "text": "1"}):
