@@ -178,8 +178,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             "This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway."
         )
         args.raw = True
-    elif args.stage == "import" and not (args.raw or args.chat):
-        common.log("This model was imported, and is taken for a chat model. If it is a base model, give --raw.")
+    elif args.stage not in ("midtrain", "sft", "rl") and not (args.raw or args.chat):
+        common.log(
+            "No stage here trained this model, and it is taken for a chat model. If it is a base model, give --raw."
+        )
     questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
     if not args.raw and not all(question.strip() for question in questions):
         raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")

@@ -313,3 +313,5 @@ def test_every_control_is_large_enough_to_touch_and_fits_a_phone(tab):
         boxes = [control.bounding_box() for control in controls]
     assert len(boxes) == 9 and all(min(box["width"], box["height"]) >= 44 for box in boxes)
     assert all(box["x"] + box["width"] <= 320 and box["y"] + box["height"] <= 500 for box in boxes)
+    tab.page.set_viewport_size({"width": 360, "height": 330})  # as with the keyboard open
+    assert tab.page.get_by_role("main").bounding_box()["height"] > 100

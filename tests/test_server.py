@@ -610,6 +610,18 @@ def test_an_unknown_option_is_ignored_and_named_once(client, capsys):
 def test_a_last_message_from_the_assistant_is_continued(client, joined):
     assert said(client, [*HI, {"role": "assistant", "content": "So o"}]) == "k😀!"
     assert joined[-1].prompt == [S.bos, *turn("Hi", b"So o")]
+    assert "[calculator: 6*" + said(client, [*HI, {"role": "assistant", "content": "[calculator: 6*"}]) == SHOWN
+    with pytest.raises(openai.BadRequestError, match="within the calculator's result"):
+        ask(client, [*HI, {"role": "assistant", "content": "[calculator: 6*7 = 4"}])
+
+
+def test_a_reply_that_waits_to_be_scored_when_the_server_stops_ends_in_an_error(serve, client, joined):
+    with serve.server.scoring:
+        chunks = complete(client, "A", echo=True, logprobs=1, max_tokens=1, stream=True)
+        wait_until(lambda: joined and joined[0].done)
+        serve.server.is_stopping = True
+    with pytest.raises(openai.APIError, match="stopped before the reply ended"):
+        list(chunks)
 
 
 def test_penalties_follow_their_definitions_whatever_runs_beside(serve, random_model):

@@ -340,9 +340,8 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     import safetensors.numpy
 
     config, weights, special = checkpoint.config, checkpoint.weights, checkpoint.tokenizer.special
-    _write_hf_tokenizer(
-        checkpoint.tokenizer, config.context, checkpoint.run["stage"] in ("midtrain", "sft", "rl"), work
-    )
+    is_chat = checkpoint.run["stage"] in ("midtrain", "sft", "rl")
+    _write_hf_tokenizer(checkpoint.tokenizer, config.context, is_chat, work)
     ends = {"bos_token_id": special.bos, "eos_token_id": [*special.ends, special.python_end]}
     settings: dict[str, Any] = {"vocab_size": config.vocab_size, "max_position_embeddings": config.context}
     settings |= {"hidden_size": config.width, "head_dim": config.head_dim, "num_hidden_layers": config.depth}
@@ -379,7 +378,10 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     generation = {"do_sample": True, **_SAMPLING, "max_new_tokens": 256, "pad_token_id": special.bos, **ends}
     common.write_json(work / "generation_config.json", generation)
     code = f", with trust_remote_code=True, as it has {', '.join(extras)}" if extras else ""
-    return f"transformers loads it by from_pretrained{code}.\n{_NO_CALCULATOR}"
+    bos = "Its BOS comes from the chat template, so put <|bos|> before any plain text."
+    if not is_chat:
+        bos = "Its tokenizer adds BOS, so encode a rendered chat template with add_special_tokens=False."
+    return f"transformers loads it by from_pretrained{code}.\n{bos}\n{_NO_CALCULATOR}"
 
 
 # ---- llama.cpp and Ollama

@@ -44,7 +44,9 @@ class Workshop:
     def __init__(self, storage: Path | str) -> None:
         self.storage = Path(storage).expanduser().resolve()
         self.run = self.storage / "run"
-        self._env = os.environ | {"RUN_DIR": str(self.run), "PYTHONUNBUFFERED": "1", "PYTHONPATH": str(_ROOT)}
+        self._env = os.environ | {"RUN_DIR": str(self.run), "PYTHONUNBUFFERED": "1"}
+        self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+        self._env.setdefault("JAXCHAT_DATA", str(self.storage / "data"))  # so that downloads outlive a disconnect too
         self._python, self._checked = sys.executable, ""
         self.storage.mkdir(parents=True, exist_ok=True)
 
@@ -126,8 +128,10 @@ class Workshop:
         """Run every stage, or what is left of them. A run keeps its first plan, whatever device it resumes on."""
         record = self.storage / "plan.json"
         if not record.exists():
-            record.write_text(json.dumps(self._plan(hours), indent=1))
+            record.write_text(json.dumps(self._plan(hours) | {"hours": hours}, indent=1))
         plan = json.loads(record.read_text())
+        if (planned := plan.pop("hours")) != hours:
+            raise Stopped(f"This run was planned for {planned} hours. Give those, or another STORAGE for a new run.")
         preset, platform = plan.pop("preset"), json.loads((self.storage / "check.json").read_text())["platform"]
         if (preset == "demo") != (platform == "cpu"):
             began = "a CPU" if preset == "demo" else "an accelerator"

@@ -62,6 +62,8 @@ _LACKING: dict[str, list[Any]] = {
     **dict.fromkeys("logit_bias suffix stop_token_ids bad_words allowed_token_ids audio".split(), ["", [], {}]),
     **dict.fromkeys("grammar json_schema structured_outputs web_search_options".split(), [""]),
     **dict.fromkeys("guided_json guided_regex guided_choice guided_grammar".split(), []),
+    **dict.fromkeys("max_new_tokens n_predict stop_sequences truncate_prompt_tokens".split(), []),
+    **dict.fromkeys("include_stop_str_in_output dry_multiplier".split(), [0]),
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
 }
@@ -126,7 +128,7 @@ def _read_messages(tokenizer: common.Tokenizer, messages: list[Any]) -> tuple[li
     if len(sides) % 2:
         answers.append([])
     else:
-        answers[-1].pop()  # its end token
+        answers[-1] = _open_answer_tokens(tokenizer, texts[-1])
     return list(zip(texts[::2], answers, strict=True)), "\n\n".join(system)
 
 
@@ -136,6 +138,17 @@ def _answer_tokens(tokenizer: common.Tokenizer, text: str) -> list[int]:
     parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
     content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
     return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
+
+
+def _open_answer_tokens(tokenizer: common.Tokenizer, text: str) -> list[int]:
+    """A reply that is to be continued has no end token, and may have been cut within a call."""
+    call = re.search(r"\[calculator: ([^\[\]]*)$", text)
+    if not call:
+        return _answer_tokens(tokenizer, text)[:-1]
+    if "=" in call[1]:  # the model would make up the rest of the result
+        raise UserError("the last message ends within the calculator's result; cut it before the =")
+    before = _answer_tokens(tokenizer, text[: call.start()])[:-1]
+    return [*before, tokenizer.special.python_start, *tokenizer.encode(call[1])]
 
 
 def _read_prompts(server: "_Server", sampling: Sampling, body: Any) -> list[_Prompt]:
@@ -349,6 +362,8 @@ def _run_model(decoder: common.Decoder, is_ready: Callable, arrivals: queue.Simp
 
 # ---- HTTP
 
+_STOPPED = "the server was stopped before the reply ended"
+
 
 class _Server(ThreadingHTTPServer):
     """A thread for each connection, and one that runs the model. That one never waits on a client."""
@@ -525,7 +540,7 @@ class _Handler(BaseHTTPRequestHandler):
         readable.register(self.connection, select.POLLIN)
         while not readable.poll(0) or self.connection.recv(4096):
             if self.server.is_stopping and news.empty():
-                raise RuntimeError("the server was stopped before the reply ended")
+                raise RuntimeError(_STOPPED)
             with contextlib.suppress(queue.Empty):
                 if isinstance(item := news.get(timeout=0.1), Exception):
                     raise item
@@ -534,12 +549,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def score(self, choice: _Choice) -> dict[str, Any]:
         """On the request's thread, so that compiling it stops no reply. One at a time, as it takes much memory."""
-        try:
-            with self.server.scoring:
+        with self.server.scoring:
+            if self.server.is_stopping:
+                raise RuntimeError(_STOPPED)
+            try:
                 return _logprobs(choice)
-        except Exception as error:
-            common.log(traceback.format_exc())
-            raise RuntimeError(f"scoring failed: {error}") from None
+            except Exception as error:
+                common.log(traceback.format_exc())
+                raise RuntimeError(f"scoring failed: {error}") from None
 
     def relay(self, request: _Request, choices: list[_Choice], news: queue.SimpleQueue) -> dict[str, Any]:
         """Wait for all the choices, streaming them if that was asked for, and return the whole response."""
@@ -600,6 +617,7 @@ def serve(model: Model, args: argparse.Namespace, terminal: Terminal) -> None:
         try:
             server.serve_forever()
         finally:  # the requests' threads end with the program, so let them tell their clients first
-            deadline = time.monotonic() + 5
+            with server.scoring:
+                deadline = time.monotonic() + 5
             for _ in range(_MAX_REQUESTS):
                 server.places.acquire(timeout=max(0, deadline - time.monotonic()))

@@ -73,6 +73,8 @@ def test_an_accelerators_plan_fits_the_hours_and_is_kept(tflops, depth, tmp_path
         args.num_iterations * args.total_batch_size * pretrain.common.flops_per_token(pretrain._new_shape(args, 8192))
     )
     assert calls[0] == calls[1] and args.depth == depth and flops / (tflops * 1e12) <= 1.5 * 3600
+    with pytest.raises(in_notebook.Stopped, match="planned for 3 hours"):
+        workshop.train(hours=1)
     (tmp_path / "check.json").write_text(json.dumps({"platform": "cpu"}))
     with pytest.raises(in_notebook.Stopped, match="planned for an accelerator"):
         workshop.train(hours=3)
