@@ -3617,14 +3617,17 @@ class Record(Conversation):
 _OR = "\x1e"  # ASCII's record separator, between answers of which any is right
 # What comes before a stated answer. A heading in Markdown is no mark, nor is "Answer:" before a whole solution.
 _STATING = re.compile(
-    r"(?im)\banswer is\b(?! (?:not|correct|right)\b)|\banswer:(?=\s*.{1,20}\Z)|####(?= *[-$\d.,]+ *$|.{1,200}\Z)"
+    r"""(?imx) \banswer\ is\b | \bfinal\ answer\**: | \banswer\**:(?= .{1,20}$ | \s*.{1,20}\Z )
+    | \#{4}(?= \ *[-$\d.,]+\ *$ | .{1,200}\Z )"""
 )
+_CLAUSE_END = re.compile(r"\. |,? (?:because|since)\b|, not |(?<=^\(\w\)) (?!or|and)")  # the last, as in "(B) rook"
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # Two measures that differ make an answer wrong. Any other word after a number only says what is counted.
 _MEASURES = (
     "mm|millimet(?:er|re)s? cm|centimet(?:er|re)s? km|kilomet(?:er|re)s? m|met(?:er|re)s? inch(?:es)? ft|feet|foot "
     "yards? miles? mg|milligrams? kg|kilograms? g|grams? lbs?|pounds? ml|millilit(?:er|re)s? l|lit(?:er|re)s? "
-    "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? yen am pm"
+    "s|secs?|seconds? mins?|minutes? h|hrs?|hours? days? weeks? months? years? cents? dollars? euros? yen am pm "
+    "oz|ounces? tons? gallons? quarts? pints? cups?"
 ).split()
 _CURRENCIES = {"$": "dollars", "€": "euros", "£": "pounds", "¥": "yen"}
 _QUANTITY = re.compile(
@@ -3648,7 +3651,7 @@ _JOINED_BEFORE = re.compile(
 )
 _JOINED_AFTER = re.compile(
     r"(?i)[a-z_^{}²³½¼¾]|[,.:]\d|![$/×]| ?(?:π|√|\\[a-z])| ?(?:[-+*/×÷<>≤≥≠]|[<>!]=) ?(?:[\d(\\]|[a-z]\b)"
-    r"|(?:, \d+){0,9},? or [-$]?\d"
+    r"|(?: [a-z]+)?(?:, \$?\d+){0,9},? or [-$]?\d|(?:, \$?\d+){2}"
 )
 _VARIABLE = re.compile(r"(?:^|[a-z]{2} |[,.:;$(\n] ?)([a-z]) ?= ?$")  # a lone letter, and not the end of a formula
 # Rewrites of LaTeX, Markdown and HTML, in order, that leave a number as `_QUANTITY` reads it.
@@ -3680,14 +3683,20 @@ def _boxed(text: str) -> str | None:
     return next((rest[:at] for at, depth in enumerate(depths) if found and depth < 0), None)
 
 
-def _given(text: str) -> tuple[str, str]:
-    """The answer that a text gives, and how: "boxed", "stated", or "" if it is just all that follows its thinking."""
+def _conclusion(text: str) -> str:
+    """What follows a text's thinking, or only what it tags as its answer."""
     text = text.rpartition("</think>")[2].partition("<think>")[0]
-    text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    if boxed := _boxed(text):
-        return boxed, "boxed"
+    return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+
+
+def _stated(text: str) -> str:
+    """All that follows the last "the answer is" or ####; nothing if there is none."""
     *before, last = _STATING.split(text)
-    return (last.lstrip(":* \n").partition("\n")[0], "stated") if before else (text, "")
+    return re.sub(r"^(?:[:\s]|\*\*)+", "", last) if before else ""
+
+
+def _first_clause(text: str) -> str:
+    return _CLAUSE_END.split(text.partition("\n")[0], maxsplit=1)[0]
 
 
 def _alone(text: str) -> re.Match[str] | None:
@@ -3734,11 +3743,13 @@ def _same_quantity(one: re.Match[str], other: re.Match[str]) -> bool:
 
 def _reference(answer: str) -> tuple[str, Any]:
     """The rule that an answer's form picks, and what that rule compares with."""
-    final, how = _given(answer)
-    if number := _alone(final):
+    text = _conclusion(answer)
+    boxed, stated = _boxed(text), _stated(text)
+    final = boxed or (stated if stated and "\n" not in stated else text)
+    if number := _alone(final) or (None if boxed else _alone(_first_clause(stated))):
         return "marked" if "####" in answer else "number", number
     is_formula = re.search(r"[\\^]|\d[a-z]\b|[\d)] ?[-+*/=] ?[a-z(]|\b[a-z] ?[-+*/=] ?\w\b|^[(\[].*\d", final)
-    is_prose = how != "boxed" and re.search(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", final)
+    is_prose = not boxed and re.search(r"(?<![\\a-z])[a-z]{2,} [a-z]{2,}", final)
     return ("symbolic" if is_formula and not is_prose and importlib.util.find_spec("math_verify") else "words"), final
 
 
@@ -3748,36 +3759,45 @@ def grading_rule(answer: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Without case, markup, a final full stop, or the brackets around a letter."""
-    return re.sub(r"^\((\w)\)$", r"\1", _plain(text).casefold().strip("*$\"' .。\n")).split()
+    """Without case, a final stop, or the marks around it."""
+    text = re.sub(*_TO_PLAIN[0], text).casefold().rstrip(".!。 \n").removeprefix("**").removesuffix("**").rstrip(".")
+    return (re.sub(r"""^(["'$])(.+)\1$|^\((\w)\)$""", r"\2\3", text.strip()) or text).split()
+
+
+def _given_number(text: str) -> re.Match[str] | None:
+    """The number that a conclusion boxes or states, or else its last. Of a stated sum, that is its result."""
+    if boxed := _boxed(text):
+        return _alone(boxed)
+    clause = _plain(_first_clause(_stated(text)))
+    numbers = [*_QUANTITY.finditer(clause)]
+    if numbers and not re.search(r"=|\bis\b", clause):
+        found = numbers[0]
+    elif numbers := numbers or [*_QUANTITY.finditer(_plain(text))]:
+        found = numbers[-1]
+    return found if numbers and _is_whole(found) else None
 
 
 def is_correct(reply: str, answer: str) -> bool:
     """Find the answer that a reply gives, and compare it by value, or else as a formula or as words."""
     if _OR in answer:
         return any(is_correct(reply, one) for one in answer.split(_OR))
-    (rule, expected), (given, how) = _reference(answer), _given(reply)
+    (rule, expected), text = _reference(answer), _conclusion(reply)
     if rule in ("marked", "number"):
-        if how == "boxed":
-            found = _alone(given)
-        elif how == "stated" and re.search(r"\d", given):
-            found = next(filter(_is_whole, _QUANTITY.finditer(_plain(given))), None)
-        else:
-            found = next(filter(_is_whole, [*_QUANTITY.finditer(_plain(given))][-1:]), None)
-        if not found or not _same_quantity(found, expected):
+        if not (found := _given_number(text)) or not _same_quantity(found, expected):
             return False
         named, meant = (_VARIABLE.search(x.string[: x.start()].lower()) for x in (found, expected))
         return not (named and meant) or named[1] == meant[1]  # y = 3 is not x = 3
-    first_sentence = given.partition(". ")[0] if how == "stated" else given
-    if _words(expected) in (_words(given), _words(first_sentence)) and given:
+    boxed, stated = _boxed(text), _stated(text)
+    given = [boxed] if boxed else [stated.partition("\n")[0], _first_clause(stated), text] if stated else [text]
+    if text and (text == answer.strip() or _words(expected) in filter(None, map(_words, given))):
         return True
-    if rule != "symbolic" or len(given) > 1000:
+    if rule != "symbolic" or len(formula := given[0]) > 1000:
         return False
     import math_verify
 
-    if how == "boxed" or "$" not in given:  # it finds formulas only in LaTeX
-        given = f"${given.rstrip('. ').strip('$').rpartition(' is ')[2]}$"
-    return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(given))
+    if boxed or "$" not in formula:  # it finds formulas only in LaTeX
+        formula = f"${formula.rstrip('. ').strip('$').rpartition(' is ')[2]}$"
+    return math_verify.verify(math_verify.parse(f"\\boxed{{{expected.strip('$')}}}"), math_verify.parse(formula))
 
 
 # ---- Building conversations
@@ -3838,7 +3858,7 @@ def _is_plain(record: Any) -> bool:
     """Whether `_read_plain` knows all that a record holds, and so would drop nothing."""
     match record:
         case {"question": str(), "answer": str() | int() | float(), **others}:
-            return not others and not any(re.match(r"""\s*\[\s*[{'"]""", str(text)) for text in record.values())
+            return not others and not any(hasattr(text, "may_be_list") for text in record.values())
         case {"messages": list(turns), "answer": str(answer), "letters": list(letters), **others} if answer in letters:
             pass
         case {"messages": list(turns), "answer": str(answer), **others} if answer.strip():
@@ -3984,9 +4004,9 @@ def _held_out(rows: list[Conversation]) -> list[Conversation]:
 
 
 def _conversation_files(source: Source) -> list[Path]:
-    """Plain text holds no conversation."""
+    """Plain text holds no conversation, and nor do the notes that come with a published data set."""
     files = list_files(source, TASK_NAMES)
-    kept = [file for file in files if _format(file) not in _TEXT]
+    kept = [file for file in files if _format(file) not in _TEXT and "dataset_info" not in file.name]
     if kept and (others := sorted(set(files) - set(kept))):
         _notice_once(f"{source.name}: left out {len(others)} file(s) of text or notes, such as {others[0].name}")
     return kept or files

@@ -325,8 +325,8 @@ review_keep() {
 review_heldout() {
     CHAT_TESTS=$CHAT_EVAL
     [[ $CHAT_EVAL == *:heldout* ]] || return 0
-    if [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" == *-data[\ =]* ]]; then
-        echo "note: no held-out questions are asked, since the chat stages have other data than the preset's" >&2
+    if [[ "${MID_FLAGS:-} ${SFT_FLAGS:-}" =~ --(val-)?data || (! -e $CHATS && $CHATS == *:*) ]]; then
+        echo "note: no held-out questions are asked, since the chat stages' data are not just the file $CHATS" >&2
         CHAT_TESTS=""
     elif [[ ${SFT_FLAGS:-} == *--fields* ]]; then
         local fields=${SFT_FLAGS#*--fields}
@@ -340,6 +340,7 @@ review_heldout() {
 discard() {
     local name names="rl sft mid base"
     case $1 in rl) names=rl ;; sft) names="rl sft" ;; midtrain) names="rl sft mid" ;; esac
+    rm -f "$RUN"/report.{md,png}
     for name in $names; do
         rm -f "$RUN/$name"/step_[0-9]*/{checkpoint.msgpack,tokenizer.tiktoken,weights.npz,moments.npz}{,.new}{,.partial}
         rm -f "$RUN/$name"/{step_[0-9]*/metrics.jsonl,metrics.jsonl,summary.json,eval.json}

@@ -112,7 +112,16 @@ def test_the_held_out_questions_are_read_as_sft_reads_them(tmp_path):
         return [core_eval._parse_args(command[1:]).fields for command in commands if "./chats:heldout" in command]
 
     assert asked("--fields prompt=a-b answer=c --seed 1") == [{"prompt": ["a-b"], "answer": ["c"]}] * 3
-    assert asked("--val-data other.jsonl") == []
+    assert asked("--val-data other.jsonl") == [] and asked("--fit-data --skip-bad") == [{"skip-bad": []}] * 3
+    assert "heldout" not in json.dumps(recorded("own", tmp_path, "text", "chats:50")[0])
+
+
+def test_a_folder_of_conversations_has_the_fingerprint_of_earlier_releases(tmp_path):
+    files = [tmp_path / "README.md", write_chats(tmp_path / "a.jsonl", 5), tmp_path / "dataset_info.json"]
+    for notes in files[::2]:
+        notes.write_text("{}")
+    assert common.fetch_sources([str(tmp_path)]) == f"files-{common.fingerprint_files(files)}"
+    assert len(common.load_conversations(common.Source(str(tmp_path)), support.byte_tokenizer())) == 5
 
 
 def test_an_own_run_of_an_earlier_release_keeps_its_flags(tmp_path):

@@ -80,6 +80,22 @@ def test_a_spreadsheets_answers_are_graded_by_value_or_named(capsys):
         ("12", ["The answer is 3 * 4 = 12.", "12. My answer is correct."], ["The answer is not 12", "11 or 12"]),
         ("7", ["Answer: first take 3, then add 4 to get 7.", "Answer:\n7"], ["It is 5, 6, 7", "The answer is 7 or 8"]),
         ("(B)", ["B", "So the answer is (B).", "Answer: b"], ["(A)", "B or C", "The answer is (A). Not (B)", ""]),
+        (
+            "8",
+            ["The answer is $5 + $3 = $8", "The answer is 2 times 4, which is 8.", "The answer is:\n\\[\n8\n\\]"]
+            + ["It is 8. I hope this answer is helpful!", "Answer: 8\nExplanation: 2 times 4"],
+            ["The answer is 8% of 50 = 4.", "The answer is 8, 9, 10", "The answer is 8 figs or 9 figs"],
+        ),
+        ("Add. The answer is 14. Hope it helps", ["14"], ["15"]),
+        ("2 cups", ["2 cups of tea"], ["2 gallons"]),
+        (
+            "b",
+            ["**Answer**: B", "The answer is **B**!", "The answer is (B) rook.", "Final answer: B, because"],
+            ["*b", "b'"],
+        ),
+        ("<br>", ["<br>"], ["<div>", "."]),
+        ("not entailment", ["The answer is not entailment."], ["The answer is entailment."]),
+        ("The answer is easy:\nreset", ["The answer is easy:\nreset"], ["The answer is easy:\nbanana"]),
         ("St. Louis", ["The answer is St. Louis."], ["The answer is St. Paul."]),
         ("] )", ["] )"], [") ]", ")", ""]),
     ],

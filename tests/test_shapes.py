@@ -124,6 +124,15 @@ def test_what_was_written_is_what_is_trained(preview, capsys, tmp_path):
     assert rows[1].startswith("Hello.\n\nDo you sell rope?|") and rows[2].startswith("|[Welcome in.]Where")
     (tmp_path / "a.csv").write_text('question,answer\nq,a\n\ufeff"Answer","Question"\nb,r\n')
     assert preview(capsys, tmp_path / "a.csv")[0] == ["q|[a]", "r|[b]"]
+    cells = [
+        "\"('x', 'y')\",1.0",
+        '"[1.50, 2.50]",1.50',
+        ",\"{'role': 'assistant', 'content': 'a'}\"",
+        ",\"['x', 'y']\"",
+    ]
+    (tmp_path / "a.csv").write_text("question,choices,answer\n" + "".join(f"q,{row}\n" for row in cells))
+    rows, notices = preview(capsys, tmp_path / "a.csv")
+    assert rows == [f"{ASK}|[B]", "q\nA. 1.50\nB. 2.50|[1.50]", "q|[a]", "q|[['x', 'y']]"] and "as text" in notices
 
 
 @pytest.mark.parametrize(
@@ -132,6 +141,7 @@ def test_what_was_written_is_what_is_trained(preview, capsys, tmp_path):
         ("a.jsonl", json.dumps({"question": "q", "answer": "a"}, indent=1), "spans several lines.*name the file .json"),
         ("a.txt", "question\tanswer\nq\ta\n", "is named .tsv"),
         ("a.csv", "question,choices,answer\nq,['x' 'y'],1\n", "choices looks like a printed list"),
+        ("a.csv", "question,choices,answer\nq,[1 2 3],1\n", "choices looks like a printed list"),
         ("a.csv", "prompt,completion\nq,\"[{'role': 'assistant', 'content': 'cut\"\n", "looks like a printed list"),
     ],
 )
@@ -199,7 +209,9 @@ TURNS = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
         ({"conversation": [["q", "a"], ["r", "b"]]}, "", "q|[a]r|[b]", ""),
         ({"messages": [*TURNS, TURNS[1] | {"weight": 0}, TURNS[1]]}, "", "q|[a]\n\na[\n\na]", "2 turn(s) that run on"),
         ({"messages": json.dumps(TURNS), "tools": "[]"}, "", "q|[a]", "read as lists"),
-        ({"question": "q", "answer": "['x', 'y']"}, "", "q|[['x', 'y']]", "trained as text"),
+        ({"question": "q", "answer": "['x', 'y']"}, "", "q|[['x', 'y']]", ""),
+        ({"question": "q", "answer": json.dumps(TURNS[1:])}, "", f"q|[{json.dumps(TURNS[1:])}]", ""),
+        ({"messages": [["user", "q"], ["assistant", "a"]]}, "", "q|[a]", ""),
         ({"question": "q", "answer": '[{"role": "admin"}]'}, "", 'q|[[{"role": "admin"}]]', ""),
         ({"question": "q", "answer": "a", "body": "b"}, "prompt=question", "q|[a]", "not used: 'body'"),
         ({"history": [TURNS[0], TURNS[1] | {"masked": True}], "query": "r", "response": "b"}, "", "q|ar|[b]", ""),

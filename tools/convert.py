@@ -56,6 +56,7 @@ def choose_files(
         files = [file for file in found if file.name.lower().endswith(endings)]
     else:
         files = [file for file in found if file in formats]
+    if path.is_dir() and column and not endings:
         files = [file for file in files if not _is_settings(file, column)] or files
         if any(formats[file] not in _PROSE for file in files):  # beside records, a README describes them
             found = [file for file in found if not _is_card(file)]
@@ -64,15 +65,15 @@ def choose_files(
                 notice(f"{path}: left out {len(cards)} file(s) of notes on the data, such as {cards[0].name}")
 
     others = sorted(set(found) - set(files), key=_size, reverse=True)
-    cure = f"--extensions names the files to read, as in --extensions {others[0].suffix or '.py'}" if others else ""
+    cure = "--extensions names the files to read, as in --extensions .md or, for source code, --extensions .py"
     if not files:
-        raise BadFile(f"found nothing to read in {path}: {_FORMATS}" + f". For others, {cure}" * bool(column and cure))
+        raise BadFile(f"found nothing to read in {path}: {_FORMATS}" + f". For others, {cure}" * bool(column))
     if others and column and not endings:
         lost, kept = sum(map(_size, others)), sum(map(_size, files))
         if lost > kept or all(map(_is_card, files)):
             raise BadFile(
                 f"{path}: only {kept:,} bytes would be read, such as {files[0].name}, and {lost:,} left out, such as "
-                f"{others[0].name}. {cure} or {formats[files[0]]}; --text-column names the field of a .json"
+                f"{others[0].name}. {cure}; --text-column names the field of a .json"
             )
     if others:
         notice(f"{path}: left out {len(others)} file(s) of other formats or of settings, such as {others[0].name}")
@@ -91,7 +92,7 @@ def _is_settings(file: Path, column: str) -> bool:
     """A .json such as package.json, which is one object and holds no document."""
     if "dataset_info" in file.name:
         return True
-    if not column or file.suffix.lower() != ".json":
+    if file.suffix.lower() != ".json":
         return False
     with file.open("rb") as opened:
         start = opened.read(1 << 20)
@@ -153,6 +154,12 @@ def arrow_records(file: Any, columns: Container[str] | None) -> _Records:
     return enumerate((dict.fromkeys(names, ...) | row for row in rows), 1)
 
 
+class _Cell(str):
+    """A table's cell that opens with a bracket. Unlike a string in JSON, it may stand for a list."""
+
+    may_be_list = True
+
+
 def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable) -> _Records:
     """The rows of a table, by its headings. The header tells the delimiter."""
     filled = ((index, line) for index, line in enumerate(lines_of(text, path)) if line.strip(",;\t \n"))
@@ -188,6 +195,7 @@ def csv_records(text: IO[str], path: Path, lines_of: Callable, notice: Callable)
             raise csv.Error("two columns have the same name")
         line = skipped + reader.line_num + 1
         for cells in reader:
+            cells = [_Cell(cell) if re.match(r"\s*[\[{]", cell) else cell.lstrip("\ufeff") for cell in cells]
             said = [cell.strip().lower() for cell in cells if cell.strip()]
             if said and sorted(said) == sorted(name.lower() for name in headings if name):
                 notice(f"{path}: the header comes again, as where files were joined, and is not trained on")
@@ -350,30 +358,23 @@ class Converter:
         return row
 
     def _unprinted(self, row: _Item) -> _Item:
-        """A table can hold a list only as text. Read it back, where it is turns or the field takes no text."""
+        """Read back a printed list: in a field that takes lists, or as turns or paragraphs in a table's cell."""
         for key, text in row.items():
-            if (
-                key not in _ALL_NAMES
-                or not isinstance(text, str)
-                or not re.match(r"""\s*[\[{]\s*([\[\]{'"]|-?\d)""", text)
-            ):
+            if key not in _ALL_NAMES or not isinstance(text, str) or not re.match(r"\s*[\[{(]", text):
                 continue
-            value = _literal(text)
-            is_turns = re.match(r"""\s*\[\s*\{\s*['"](role|from|content|value)['"]""", text) and (
-                value is None or all(_role(turn) for turn in value)
-            )
+            value, is_cell = _literal(text), isinstance(text, _Cell)
             takes_list = key in _NAMES_OF["turns"] + _NAMES_OF["options"] + _NAMES_OF["history"]
-            if value is None and (is_turns or (takes_list and re.match(r"""\s*[\[{]\s*[\[{'"]""", text))):
+            has_roles = is_cell and re.search(r"""['"](role|from)['"]\s*:""", text)
+            if value is None and (has_roles or (takes_list and re.fullmatch(r"(?s)\s*(\[.*\]|\[[{'\"].*)\s*", text))):
                 raise ValueError(f"{key} looks like a printed list, but is neither JSON nor Python; save it as JSONL")
-            is_paragraphs = key in _NAMES_OF["passage"] and _is_list_of(value, str)
+            is_turns = has_roles and all(map(_role, value if isinstance(value, list) else [value]))
+            is_paragraphs = is_cell and key in _NAMES_OF["passage"] and _is_list_of(value, str)
             is_empty = value == [] and key not in _NAMES_OF["prompt"] + _NAMES_OF["answer"]
             if is_turns or is_paragraphs or is_empty or (takes_list and value is not None):
-                row[key] = json.loads(json.dumps(value, default=str), object_hook=_lower)
+                row[key] = [value] if is_turns and isinstance(value, dict) else value
                 self._counts[f"printed list(s) in {key!r} are read as lists"] += 1
-            elif key in _NAMES_OF["answer"] and value and _is_list_of(value, str):
-                self._counts[
-                    f"printed list(s) in {key!r} are trained as text; several answers need a list in JSONL"
-                ] += 1
+            elif is_cell and key in _NAMES_OF["answer"] and isinstance(value, list):
+                self._counts[f"printed list(s) in {key!r} are trained as text; several answers need JSONL"] += 1
         return row
 
     def _is_for_training(self, item: _Item, name: str) -> bool:
@@ -491,6 +492,8 @@ class Converter:
     def _letter(self, answer: Any, options: dict[str, str]) -> str | None:
         """The option that an answer names by its letter or, as in MMLU, by its place. None if it is just text."""
         said = str(answer).strip()
+        if re.fullmatch(r"\d\.0", said) and not any(re.fullmatch(r"[\d.]+", text) for text in options.values()):
+            said = said[0]  # as pandas writes a column of whole numbers that has a gap
         is_place = said not in options and said.isdecimal() and (type(answer) is int or said not in options.values())
         letter = [*options][int(said)] if is_place and int(said) < len(options) else said
         if letter not in options:
@@ -583,23 +586,19 @@ def _is_list_of(value: Any, kind: Any) -> bool:
 
 
 def _literal(text: str) -> Any:
-    """A list or an object as JSON or Python prints it, or None. NumPy prints no commas, and Python would join those."""
+    """A list or an object as JSON or Python prints it, or None. Decimals stay as they were written."""
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=str, object_hook=_lower)
     except (ValueError, RecursionError):
         pass
     try:
         with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(text.strip())
+            value = json.loads(json.dumps(ast.literal_eval(text.strip())), object_hook=_lower)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
-    is_joined = (
-        isinstance(value, list)
-        and len(value) == 1
-        and isinstance(value[0], str)
-        and re.search(r"""['"]\s+['"]""", text)
-    )
-    return None if is_joined else value
+    # NumPy prints no commas, and Python joins such strings into one.
+    is_joined = _is_list_of(value, str) and len(value) == 1 and re.search(r"""['"]\s+['"]""", text)
+    return value if isinstance(value, list | dict) and not is_joined else None
 
 
 def _without_nulls(item: _Item) -> _Item:
@@ -617,6 +616,8 @@ def _with_nested(record: _Item, path: str, name: str) -> _Item:
 
 def _from_pairs(items: list[Any]) -> list[Any]:
     """Turns, where an item may hold both a prompt and its reply."""
+    if all(_is_list_of(item, str) and len(item) == 2 and item[0].lower() in _ROLES for item in items):
+        return [{"role": role, "content": text} for role, text in items]
     turns = []
     for item in items:
         if _is_list_of(item, str) and len(item) == 2:
