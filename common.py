@@ -1353,8 +1353,12 @@ def _map_matrices(function: Callable[[Array], Array], tree: Any) -> Any:
 
 
 def _update(optimizer: Any, gradients: Params, state: State, loss: Array) -> tuple[Params, optax.OptState]:
-    """Some optimizers ask for the loss, as `value`."""
-    return optax.with_extra_args_support(optimizer).update(gradients, state.moments, state.params, value=loss)
+    update = functools.partial(optax.with_extra_args_support(optimizer).update, value=loss)  # some ask for the loss
+    try:
+        return update(gradients, state.moments, state.params)
+    except Exception:  # it was not written for sharded arrays, so the compiler must choose; another error comes again
+        shardings = jax.tree.map(lambda array: jax.typeof(array).sharding, (state.params, state.moments))
+        return jax.sharding.auto_axes(update, out_sharding=shardings)(gradients, state.moments, state.params)
 
 
 def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layout) -> jax.stages.Compiled:
@@ -2989,10 +2993,13 @@ def _rewind_folder(folder: Path, step: int, needed: int, overwrite: bool) -> Non
                 shutil.copyfile(folder / "metrics.jsonl", saved / "metrics.jsonl")
 
 
-def _without_rates(parent: Checkpoint | None) -> Checkpoint | None:
-    """A state from `optax.inject_hyperparams` is not passed on, since its rates would win over the next stage's."""
-    if parent and any(name.startswith("hyperparams.") for name in parent.moments):
-        log("note: the checkpoint's optimizer state holds its own rates, so this stage starts without it")
+def _passed_on(parent: Checkpoint | None, config: Config, devices: Devices) -> Checkpoint | None:
+    """A parent, without an optimizer state whose own rates, schedule or weights would win over the next stage's."""
+    if not (parent and parent.moments):
+        return parent
+    kinds = str(jax.tree.structure(_state_shapes(config, devices).moments))
+    if re.search("Schedule|Hyperparams", kinds) or any(name.startswith(_TRAINED) for name in parent.moments):
+        log("note: the optimizer keeps its own rates, schedule or weights, so this stage starts its state afresh")
         return parent._replace(moments={})
     return parent
 
@@ -3100,7 +3107,9 @@ class Run:
         self._makes_base = bool(self._architecture) or _is_earliest_pretrain_py(self._stage, self._resumed)
         if self.step:
             log(f"resuming from step {self.step}")
-        self._state = make_state(config, devices, self._resumed or _without_rates(self._parent), self._args.seed, rates)
+        self._state = make_state(
+            config, devices, self._resumed or _passed_on(self._parent, config, devices), self._args.seed, rates
+        )
         self._resumed = self._parent = None
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():

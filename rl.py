@@ -108,7 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         train, val = common.load_mixture(sources, val_sources, tokenizer, args.seed + 2, args.fields)
         train, prompt_lengths = _fitting(train, parent, "training")
         val, _ = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
-        kept, reach = _load_kept(args, parent) if args.keep else ([[], []], 0)
+        unseen = val if run.rule("keep apart", True, formerly=False) else []
+        kept, reach = _load_kept(args, parent, unseen) if args.keep else ([[], []], 0)
         length = max(*prompt_lengths, reach) + args.max_new_tokens - 1
         layout = layout_for(common.round_up(length, 32 if devices.on_cpu else 128))
         keep, keep_val = (_cut(part, layout.length) for part in kept)
@@ -162,12 +163,20 @@ def _keep_fields(args: argparse.Namespace) -> common.Fields:
     return {role: names for role, names in (args.fields or {}).items() if names or role != "answer"}
 
 
-def _load_kept(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[list[common.Example]], int]:
+def _load_kept(
+    args: argparse.Namespace, parent: common.Checkpoint, unseen: list[Conversation]
+) -> tuple[list[list[common.Example]], int]:
     """Conversations to replay and held-out ones, and a length within which nine tenths of their first prompts end."""
-    loaded = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, _keep_fields(args))
+    train, val = common.load_mixture(args.keep, None, parent.tokenizer, args.seed + 3, _keep_fields(args))
+    asked = {str(problem.messages[:-1]) for problem in unseen}
+    replayed = [row for row in train if str(row.messages[:-1]) not in asked]
+    if not replayed:
+        raise UserError("every prompt of --keep is held out for validation, which leaves nothing to replay")
+    if len(replayed) < len(train):
+        log(f"--keep: {len(train) - len(replayed):,} conversations are left out, as validation asks their questions")
     parts = [
         common.render_all(part, parent.tokenizer, parent.config.context, name)
-        for part, name in zip(loaded, ("--keep", "held-out --keep"), strict=True)
+        for part, name in zip((replayed, val), ("--keep", "held-out --keep"), strict=True)
     ]
     prompts = [[np.argmax(example.trained) for example in part] for part in parts]
     return parts, max(int(np.quantile(lengths, 0.9, method="higher")) for lengths in prompts)

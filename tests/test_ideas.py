@@ -98,6 +98,7 @@ OPTIMIZERS = {
     "noisy": functools.partial(optax.noisy_sgd, key=0),  # holds a random key
     "two adams": two_adams,  # has names twice, and bfloat16
     "plateau": lambda rate: optax.chain(optax.sgd(rate), optax.contrib.reduce_on_plateau(accumulation_size=3)),
+    "muon": optax.contrib.muon,  # multiplies along the sharded axis
     "injected": optax.inject_hyperparams(optax.sgd),  # holds its rate
 }
 
@@ -145,10 +146,15 @@ def test_any_optimizer_gives_optaxs_updates_and_resumes_whole(name, tmp_path, mo
         assert array.shape != (128, 32) or array.addressable_shards[0].data.shape == (16, 32)
 
 
-def test_a_parents_injected_rates_are_not_passed_on():
-    parent = support.random_checkpoint()._replace(moments={"count": 1, "hyperparams.learning_rate": 0.1})
-    assert not common._without_rates(parent).moments
-    assert common._without_rates(parent._replace(moments={"count": 1})).moments
+def test_a_parents_own_rates_schedule_and_training_weights_are_not_passed_on(monkeypatch):
+    def is_passed_on(*names):
+        parent = support.random_checkpoint()._replace(moments=dict.fromkeys(["count", *names], 1))
+        return bool(common._passed_on(parent, CONFIG, support.cpu_devices()).moments)
+
+    assert is_passed_on() and not is_passed_on("trained.lm_head")
+    for optimizer in (OPTIMIZERS["injected"](0.1), optax.adamw(optax.cosine_decay_schedule(0.01, 200))):
+        monkeypatch.setattr(common, "_make_optimizer", lambda *_, optimizer=optimizer: optimizer)
+        assert not is_passed_on()
 
 
 def test_the_schedule_free_example_is_optaxs(tmp_path):

@@ -257,3 +257,11 @@ def test_a_fault_in_what_is_kept_shows_before_any_training(tmp_path):
     (rewards := tmp_path / "rewards.py").write_text("def short(row, reply):\n    return -len(reply.text)\n")
     with pytest.raises(common.UserError, match=r"keep\.jsonl, line 1"):
         rl.main(["--download-only", "--data", str(keep), "--keep", str(keep), "--reward", f"{rewards}:short"])
+
+
+def test_no_question_of_validation_is_replayed(tmp_path):
+    path = support.write_jsonl(tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": "7"} for n in range(50)])
+    args, asked = rl._parse_args(["--keep", str(path)]), problems_in(path)[:40]
+    (replayed, _), _ = rl._load_kept(args, support.random_checkpoint(), asked)
+    assert 8 <= len(replayed) <= 10
+    assert all(re.search(r">4\d\?", TOKENIZER.decode(example.tokens.tolist())) for example in replayed)
