@@ -4635,7 +4635,7 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
 
 def steps_to_fit(steps_per_epoch: float) -> int:
     """The length of a chat stage under --fit-data. A few conversations need many passes, and many need few."""
-    return max(200, math.ceil(3 * steps_per_epoch))
+    return max(100, math.ceil(2 * steps_per_epoch))
 
 
 def tuning_peak(args: argparse.Namespace, total_batch_size: int) -> float:

@@ -195,7 +195,7 @@ preset_own() {
     [[ $CHATS == /* ]] || CHATS=./$CHATS
     TOK="--data @TEXT --vocab-size 8192 --keep-marks"
     MID="--data @CHATS --fit-data"
-    SFT="--data @CHATS --init-lr-frac 0.2"
+    SFT="--data @CHATS --fit-data --init-lr-frac 0.5"
     KEEP="--keep @CHATS"
     BASE_EVAL="--tasks bpb"
     CHAT_EVAL="--tasks @CHATS:heldout --max-per-task 200 --max-new-tokens 256"

@@ -30,8 +30,8 @@ def test_fit_data_sizes_a_stage(stage, tiny_base, tmp_path, monkeypatch):
 
     monkeypatch.setattr(common, "start_jax", lambda args: None)
     monkeypatch.setattr(common.Run, "start", start)
-    assert planned(100) < 10 and planned(100, "--fit-data") == 200
-    assert planned(6000, "--fit-data") == pytest.approx(3 * planned(6000), abs=2)
+    assert planned(100) < 10 and planned(100, "--fit-data") == 100
+    assert planned(6000, "--fit-data") == pytest.approx(2 * planned(6000), abs=1)
     assert planned(100, "--fit-data", "--num-iterations", 7) == 7
 
 

@@ -1,8 +1,8 @@
-"""Show that `./run.sh own` learns small and large sets of conversations, beside midtraining lengths set by hand.
+"""Show that `./run.sh own` learns small and large sets of conversations, beside lengths that are set by hand.
 
     python tests/bench/own.py ../shared/data OUT [NAME ...]
 
-It pretrains once on 1 MB of tales, and then runs the chat stages on each set. That takes about half an hour on two
+It pretrains once on 1 MB of tales, and then runs the chat stages on each set. That takes about twenty minutes on two
 cores, and resumes. It exits with status 1 unless `own` meets each bar.
 """
 
@@ -17,7 +17,11 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 ROOT = Path(__file__).resolve().parents[2]
-BY_HAND = {"desk-100": (50, 100, 400), "desk-3000": (50, 100, 400), "mtbench101": (130, 260, 520)}  # steps
+BY_HAND = {  # steps of midtraining and of SFT
+    "desk-100": [(3, 100), (3, 200), (200, 3)],
+    "desk-3000": [(25, 90), (100, 30), (25, 200)],
+    "mtbench101": [(340, 1), (680, 1)],
+}
 DESK = {
     "reset my password|get a new password|change a forgotten password": "Choose Forgot password on the sign-in page.",
     "get a refund|have my money back|be refunded": "Send us the order number, and we refund you within five days.",
@@ -69,12 +73,13 @@ def write_inputs(data, out):
 
 def run_own(out, name, steps):
     """Seconds of training in the chat stages, the last validation, and the scores on held-out and unseen questions."""
-    folder, first = out / f"{name}-{steps or 'own'}", out / "desk-100-own"
+    folder, first = out / "-".join(map(str, [name, *(steps or ["own"])])), out / "desk-100-own"
     folder.mkdir(exist_ok=True)
     for shared in ("own.flags", "tokens", "base"):
         if folder != first and not (folder / shared).exists():
             (folder / shared).symlink_to(first / shared)
-    env = os.environ | {"RUN_DIR": str(folder), "MID_FLAGS": f"--num-iterations {steps}" if steps else ""}
+    env = os.environ | {"RUN_DIR": str(folder)}
+    env |= {f"{stage}_FLAGS": f"--num-iterations {count}" for stage, count in zip(("MID", "SFT"), steps, strict=False)}
     with (folder / "log").open("a") as log:
         options = {"env": env, "stdout": log, "stderr": log, "check": True}
         subprocess.run([ROOT / "run.sh", "own", out / "tales.txt", out / f"{name}.jsonl"], **options)
@@ -93,7 +98,7 @@ def main(data, out, names):
     write_inputs(data, out)
     misses = 0
     for name in dict.fromkeys(["desk-100", *(names or BY_HAND)]):
-        (seconds, bpb, score), *by_hand = (run_own(out, name, steps) for steps in (None, *BY_HAND[name]))
+        (seconds, bpb, score), *by_hand = (run_own(out, name, steps) for steps in ((), *BY_HAND[name]))
         if name.startswith("desk"):  # the best scores most, and of those is the quickest
             best, is_learned = min(by_hand, key=lambda run: (-run[2], run[0])), score >= 0.9
         else:
