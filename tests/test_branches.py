@@ -131,7 +131,9 @@ def test_branches_carry_on_in_the_data_with_their_parents_flags(packing, tiny_to
     flags = common.read_json(tmp_path / "child" / "summary.json")["flags"]
     assert (flags["seed"], flags["weight_decay"], flags["packing"]) == (3, 0.1, packing)
     pretrain.main([*branch, "--from", tmp_path / "child", "--out", tmp_path / "grandchild"])
-    assert seen[6:] == seen[2:6] and len(set(itertools.chain(*seen))) == 48
+    assert seen[6:] == seen[2:6] and len(set(map(tuple, seen))) == 6
+    if packing == "keep":  # cropping chooses among 1,000 documents, which here are several epochs
+        assert len(set(itertools.chain(*seen))) == 48
 
 
 def test_a_branch_says_what_it_inherits_and_when_it_will_repeat(tiny_base, tiny_tokens, tmp_path, capsys):

@@ -80,7 +80,7 @@ def test_a_full_disk_is_a_clear_error_that_costs_no_checkpoint(folder, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(common.UserError, match=r"weights\.npz: No space left"):
+    with pytest.raises(common.UserError, match=r"weights\.npz\.new: No space left"):
         common.save_checkpoint(folder / "step_000003", at_step(3))
     assert sorted(path.name for path in folder.iterdir()) == ["step_000001", "step_000002"]
     assert common.load_checkpoint(folder).run["step"] == 2

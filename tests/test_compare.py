@@ -220,6 +220,7 @@ def test_verdicts_and_files_and_a_diverged_run_costs_no_other(bench, capsys):
 def test_only_what_is_new_is_trained(bench, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)  # it needs no plots
     edited = shutil.copytree(bench.code, tmp_path / "edited")
+    (edited / "pretrain.py").write_text(STAND_IN + "idea = 1\n")
     assert bench(mine=edited)[1] == 4
     monkeypatch.setenv("CHIP", "gpu")
     results, started = bench("--seeds", 3, mine=edited)

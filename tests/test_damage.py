@@ -173,10 +173,10 @@ def test_validation_ignores_the_batch_size_and_other_validation_data_is_refused(
         scores.append(support.read_metrics(tmp_path / str(rows))[-1]["val_bpb"])
     assert scores[0] == pytest.approx(scores[1], rel=1e-6)
     refusal = support.run("sft", *flags, other, "--examples-per-step", 1, "--out", tmp_path / "1", status=1)
-    assert "--val-data was" in refusal.stderr
+    assert f"did not begin with {other} as it is now" in refusal.stderr
 
 
-@pytest.mark.parametrize(("rules", "steps"), [({}, 7), ({"rules": {"reader": 2}}, 5)])
+@pytest.mark.parametrize(("rules", "steps"), [({}, 7), ({"rules": {"reader": 2}}, 7), ({"rules": {"reader": 3}}, 5)])
 def test_only_a_run_from_the_earlier_reader_keeps_a_length_that_its_data_no_longer_gives(tmp_path, rules, steps):
     stopped = {"step": 1, "steps": 7, "recipe": {}, "code": ""} | rules
     common.save_checkpoint(tmp_path / "step_000001", support.random_checkpoint(depth=1)._replace(run=stopped))

@@ -180,7 +180,8 @@ def test_cudnn_is_asked_for_the_same_attention(same_as_blocked, monkeypatch):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
     same_as_blocked("cudnn")
-    assert calls == [("cudnn", True, (128, 0)), ("cudnn", True, None), ("cudnn", True, None)]
+    layers = [("cudnn", True, (128, 0)), ("cudnn", True, None), ("cudnn", True, None)]
+    assert calls == 2 * layers  # the loss is traced once more, for the shapes of what it hands out
 
 
 # ---- bfloat16

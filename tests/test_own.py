@@ -64,7 +64,9 @@ def test_a_short_stage_warns_and_a_fitted_one_has_learned(tiny_base, tmp_path):
     flags = ("--from", tiny_base, "--data", chats, "--init-lr-frac", 4)
     notices = support.run("midtrain", *flags, "--num-iterations", 4, "--out", tmp_path / "short").stderr
     assert "still falling fast" in notices and "ended none of 3 replies" in notices and "--fit-data" in notices
-    assert "warning" not in support.run("midtrain", *flags, "--fit-data", "--out", tmp_path / "fitted").stderr
+    support.run("midtrain", *flags, "--fit-data", "--out", tmp_path / "mid")
+    flags = (*flags, "--from", tmp_path / "mid", "--fit-data")
+    assert "warning" not in support.run("sft", *flags, "--out", tmp_path / "fitted").stderr
     done = support.run("core_eval", "--from", tmp_path / "fitted", "--tasks", f"{chats}:heldout", "--show", 2)
     assert done.stderr.count("reply:  That is so, and always was.\nanswer: That is so") == 2 and "1.0000" in done.stdout
 
