@@ -844,7 +844,7 @@ class Continuation:
         tokens.extend(new)
         sampled.extend(at >= len(self._forced) for at in range(len(new)))
         is_call = new[-1] == tokenizer.special.python_end
-        self._forced = _tool_output(tokenizer, tokens) if is_call else self._forced[len(new) :]
+        self._forced = _tool_output(tokenizer, self.prompt + tokens) if is_call else self._forced[len(new) :]
         self.done = len(tokens) == self.sampling.max_tokens or new[-1] in tokenizer.special.ends
 
 
@@ -2921,7 +2921,7 @@ def _save_step(folder: Path, checkpoint: Checkpoint) -> None:
     _remove_older(folder, step, _KEPT_CHECKPOINTS, checkpoint.run["snapshots"])
 
 
-_TRAIN_LONGER = "Train for longer: --fit-data sizes midtraining or SFT to its data, and --num-iterations sets it."
+_TRAIN_LONGER = "Train for longer, with --fit-data or a larger --num-iterations."
 
 
 def _judge_validation(folder: Path, is_tuning: bool) -> str | None:

@@ -249,9 +249,8 @@ def test_what_a_killed_export_left_is_not_taken_for_part_of_the_next(portable, t
     with pytest.raises(common.UserError, match="notes.txt is in the way"):
         run(portable, "hf", tmp_path)
     mine.unlink()
-    names = (
-        "chat_template.jinja config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json"
-    )
+    names = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
+    names += " tokenizer.json tokenizer_config.json"
     assert files_in(run(portable, "hf", tmp_path)) == names.split()
 
 

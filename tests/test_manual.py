@@ -136,7 +136,8 @@ def test_the_library_scripts_use_public_names_and_run(tiny_tokens, tiny_base, tm
         "loss: " in done.stdout and common.score(trained, support.generated_text(1, seed=9)[0]).mean() < np.log(320) / 2
     )
     assert re.findall(r"^([01]) ", done.stdout, re.M)[-4:] == ["0", "1", "0", "1"]
-    assert done.stderr.count("nothing to do") == 2 and "warning" not in done.stderr
+    assert done.stderr.count("nothing to do") == 2
+    assert not re.search("warning(?!: the model ended none)", done.stderr)  # two steps teach this toy no turns
 
 
 def test_the_client(capsys):

@@ -193,8 +193,8 @@ def test_nothing_is_overwritten_by_surprise(runs, tiny_tokens, tmp_path, capsys,
     (foreign := tmp_path / "foreign" / "step_1000").mkdir(parents=True)
     refusals = {
         "--seed was 0 and is now 1": ["--seed", "1"],
-        "the data was": ["--data", str(other)],
-        "the parent checkpoint was": ["--from", str(runs / "sft")],
+        "did not begin with .*other.jsonl": ["--data", str(other)],
+        "did not begin with .*sft as it is now": ["--from", str(runs / "sft")],
         "would replace": ["--from", str(out), "--overwrite"],
         "not from a run that can resume": ["--out", str(foreign.parent)],
         "means its training split": ["--val-data", "arithmetic"],

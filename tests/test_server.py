@@ -644,7 +644,7 @@ def test_penalties_follow_their_definitions_whatever_runs_beside(serve, random_m
         params = jax.device_get(params)
         return common.logits(config, params["lm_head"], common.forward(config, devices, params, tokens)[0])
 
-    settings, names = [(0, 0, 1), (0.3, 0, 1), (0, -0.6, 1), (0, 0, 0.5), (0.1, -1, 1.2)], common.Penalties._fields
+    settings, names = [(0, 0, 1), (0.4, -1, 1), (0, -0.6, 1), (0, 0, 0.5), (0.9, -2, 1.2)], common.Penalties._fields
     bodies = [{f"{name}_penalty": value for name, value in zip(names, one, strict=True)} for one in settings]
     with stepping():
         together = [complete(client, prompt, max_tokens=14, stream=True, extra_body=body) for body in bodies]
