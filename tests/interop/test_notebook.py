@@ -61,7 +61,7 @@ def test_the_notebook_shows_progress_stops_and_carries_on_to_its_end(tmp_path):
     assert re.search(r"(?s)^```text\njaxchat .*ok  .*base: [\d,]+ tokens/s.*```$", summary[0])
 
 
-@pytest.mark.parametrize(("tflops", "depth"), [(0.1, 4), (30, 10), (500, 12)])
+@pytest.mark.parametrize(("tflops", "depth"), [(0.1, 4), (30, 8), (500, 12)])
 def test_an_accelerators_plan_fits_the_hours_and_is_kept(tflops, depth, tmp_path, monkeypatch):
     workshop, calls = in_notebook.Workshop(tmp_path), []
     monkeypatch.setattr(workshop, "sh", lambda *arguments, **env: calls.append(env))
