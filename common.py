@@ -1914,8 +1914,8 @@ def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, sam
     config, devices = model.config, model.devices
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
     room = _cache_room(config, devices)
-    if devices.on_cpu:  # a step reads the weights and the cache, so a cache larger than the weights gains no speed
-        room = min(room, max(2**25, 4 * count_params(config)))
+    if devices.on_cpu:  # a step reads the weights and the cache, so past twice the weights' size it gains little speed
+        room = min(room, max(2**25, 8 * count_params(config)))
     batches = []
     while order:
         size = _prompts_that_fit(config, devices, room, len(prompts[order[0]]) + sampling.max_tokens, samples)

@@ -143,9 +143,9 @@ def time_sft(args):
 
 
 def time_rl(args):
-    """With the flags of 5f3dc90's demo, for a quarter of its steps."""
+    """With the flags of 5f3dc90's demo."""
     flags = common.read_json(support.ROOT / "tests" / "earlier_demos.json")["5f3dc90"]["rl.py"].partition("--data")[2]
-    time_stage(args, "RL, 20 steps", "rl", "--from", args.rl_from, "--data", *flags.split(), "--num-iterations", 20)
+    time_stage(args, "RL, 80 steps", "rl", "--from", args.rl_from, "--data", *flags.split())
 
 
 def time_bpe(args):
