@@ -676,7 +676,9 @@ def test_a_running_reply_goes_on_while_a_new_shape_compiles(caplog):
             allowed.set()
             jax.config.update("jax_log_compiles", False)
     compiled = [
-        record for record in caplog.records if re.search("XLA compilation of .*(decode|prefill)", record.message)
+        record
+        for record in caplog.records
+        if re.search("XLA compilation of .*(decode|prefill|insert|pick)", record.message)
     ]
     assert compiled and all(
         record.threadName in {thread.name for thread in compiler._threads._threads} for record in compiled

@@ -1,5 +1,7 @@
 """Compile a server's programs before its replies need them, on threads of their own. serve.py loads this file."""
 
+import functools
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -16,12 +18,16 @@ class _Decoding(NamedTuple):
     has_penalties: bool
 
 
-_Shape = int | _Decoding  # a number is the length of a prefill
+class _Resizing(NamedTuple):
+    before: tuple[int, int]  # the cache's slots and capacity
+    after: tuple[int, int]
+    joining: int = 0  # the length of a prefill that is then put in
+
+
+_Shape = int | _Decoding | _Resizing  # a number is the length of a prefill
 
 
 class Compiler:
-    """It knows the two programs that take seconds. Those that only resize a cache compile when first called."""
-
     def __init__(self, model: Model, reserve: int) -> None:
         self._model, self._reserve = model, reserve
         self._threads = ThreadPoolExecutor(1)
@@ -49,15 +55,19 @@ class Compiler:
         A program that failed counts as ready, so that its error comes again where a client can be told.
         """
         loads, rows = decoder._busy().sum(axis=1), decoder.running
-        shapes: list[_Shape] = []
+        joining = common.bucket(len(row.prompt)) if row else 0
         if row:
             loads[loads.argmin()] += 1
             rows.append(row)
-            shapes.append(common.bucket(len(row.prompt)))
-        shapes += _ahead(decoder, rows, common._slots_for(int(loads.max())))
+        ahead = _ahead(decoder, rows, common._slots_for(int(loads.max())))
+        sizes = [shape[:2] for shape in ahead]
+        now = decoder._slots.shape[1], decoder._cache.tokens.shape[1]
+        shapes: list[_Shape] = [_Resizing(now, sizes[0], joining)]
+        shapes += [_Resizing(before, after) for before, after in itertools.pairwise(sizes)]
+        shapes += [joining, *ahead] if row else ahead
         if common._has_penalties(rows) and not all(common._has_penalties([one]) for one in rows):
             # The program changes at once when the last row with penalties ends.
-            shapes += [shape._replace(has_penalties=False) for shape in shapes if not isinstance(shape, int)]
+            shapes += [shape._replace(has_penalties=False) for shape in ahead]
         for shape in shapes:
             if shape not in self._jobs:
                 self._jobs[shape] = self._threads.submit(self._compile, shape)
@@ -68,28 +78,48 @@ class Compiler:
 
     def _compile(self, shape: _Shape) -> None:
         """From shapes alone, so it takes no memory on the devices. JAX keeps the program for the real call."""
-        config, _, devices, params = self._model
-
-        def rows(slots: int, *sizes: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((devices.count * slots, *sizes), dtype, sharding=devices.sharding(common._AXIS))
-
-        prefill: Any = common.prefill
         if isinstance(shape, int):
-            prefill.lower(config, devices, params, rows(1, shape)).compile()
-            return
-        slots, steps, vocab_size = shape.slots, Decoder(self._model)._burst, config.vocab_size
-        short = prefill.eval_shape(config, devices, params, rows(1, 32))
+            self._lower(common.prefill, self._model.params, self._rows(1, shape)).compile()
+        elif isinstance(shape, _Resizing):
+            self._compile_resizing(*shape)
+        else:
+            self._compile_decoding(*shape)
+
+    def _compile_decoding(self, slots: int, capacity: int, has_penalties: bool) -> None:
+        rows = functools.partial(self._rows, slots)
+        steps, vocab_size = Decoder(self._model)._burst, self._model.config.vocab_size
+        noise, settings = rows(steps, dtype=jnp.float32), rows(3, dtype=jnp.float32)
+        burst = common._Burst(rows(), rows(), rows(), rows(steps), noise, settings)
+        arrays: list[Any] = [self._cache(slots, capacity), burst]
+        if has_penalties:
+            arrays.append(common._History(rows(vocab_size, dtype=bool), rows(vocab_size, dtype=jnp.float32), settings))
+        self._lower(common._decode, self._model.params, *arrays).compile()
+
+    def _compile_resizing(self, before: tuple[int, int], after: tuple[int, int], joining: int) -> None:
+        """The programs that `Decoder._resize` and `Decoder.join` call."""
+        cropped = min(before[1], after[1])
+        for old, new in itertools.pairwise([before, (before[0], cropped), (after[0], cropped), after]):
+            if old[0] != new[0]:
+                self._lower(common._pick_slots, {}, self._cache(*old), self._rows(new[0])).compile()
+            elif old != new:
+                self._lower(common._widen, {}, self._cache(*old), capacity=new[1]).compile()
+        if joining:
+            self._lower(common._insert, {}, self._cache(*after), self._cache(1, joining), self._rows(1)).compile()
+
+    def _lower(self, program: Any, *arrays: Any, **options: int) -> Any:
+        return program.lower(self._model.config, self._model.devices, *arrays, **options)
+
+    def _rows(self, slots: int, *sizes: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+        devices = self._model.devices
+        return jax.ShapeDtypeStruct((devices.count * slots, *sizes), dtype, sharding=devices.sharding(common._AXIS))
+
+    def _cache(self, slots: int, capacity: int) -> common.Cache:
+        config, _, devices, params = self._model
+        prefill: Any = common.prefill
         widen: Any = common._widen
-        wide = widen.eval_shape(config, devices, {}, short, copies=slots, capacity=shape.capacity)
-        cache = jax.tree.map(lambda like: rows(slots, *like.shape[1:], dtype=like.dtype), wide)
-        floats = rows(slots, steps, dtype=jnp.float32), rows(slots, 3, dtype=jnp.float32)
-        burst = common._Burst(rows(slots), rows(slots), rows(slots), rows(slots, steps), *floats)
-        arrays: list[Any] = [cache, burst]
-        if shape.has_penalties:
-            uses = rows(slots, vocab_size, dtype=bool), rows(slots, vocab_size, dtype=jnp.float32)
-            arrays.append(common._History(*uses, floats[1]))
-        decode: Any = common._decode
-        decode.lower(config, devices, params, *arrays).compile()
+        short = prefill.eval_shape(config, devices, params, self._rows(1, 32))
+        wide = widen.eval_shape(config, devices, {}, short, copies=slots, capacity=capacity)
+        return jax.tree.map(lambda like: self._rows(slots, *like.shape[1:], dtype=like.dtype), wide)
 
 
 def _ahead(decoder: Decoder, rows: list[Continuation], slots: int) -> list[_Decoding]:
