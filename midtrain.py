@@ -54,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val_rows = val_rows[: math.ceil(val_tokens / config.context)]
         epoch = len(rows) / layout.rows  # in steps
-        steps = run.length(args.num_iterations or (common.steps_to_fit(epoch) if args.fit_data else math.ceil(epoch)))
+        usual = common.steps_to_fit(epoch, epochs=3) if args.fit_data else math.ceil(epoch)
+        steps = run.length(args.num_iterations or usual)
         log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps, rates)
