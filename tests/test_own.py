@@ -17,8 +17,8 @@ def write_chats(path, count, answer="Yes."):
     return support.write_jsonl(path, [{"question": f"Is it {n}?", "answer": answer} for n in range(count)])
 
 
-@pytest.mark.parametrize("stage", [midtrain, sft])
-def test_fit_data_sizes_a_stage(stage, tiny_base, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("stage", "epochs"), [(midtrain, 3), (sft, 2)])
+def test_fit_data_sizes_a_stage(stage, epochs, tiny_base, tmp_path, monkeypatch):
     def planned(count, *flags):
         data = write_chats(tmp_path / "chats.jsonl", count)
         with pytest.raises(StopIteration) as stopped:
@@ -31,7 +31,7 @@ def test_fit_data_sizes_a_stage(stage, tiny_base, tmp_path, monkeypatch):
     monkeypatch.setattr(common, "start_jax", lambda args: None)
     monkeypatch.setattr(common.Run, "start", start)
     assert planned(100) < 10 and planned(100, "--fit-data") == 100
-    assert planned(6000, "--fit-data") == pytest.approx(2 * planned(6000), abs=1)
+    assert planned(6000, "--fit-data") == pytest.approx(epochs * planned(6000), abs=1)
     assert planned(100, "--fit-data", "--num-iterations", 7) == 7
 
 
