@@ -41,12 +41,13 @@ def once(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _keep_to_this_machine(once):
-    """No test touches the user's cache, and a download that no test set up meets a closed local port."""
+    """No test touches the user's cache or venv, and a download that no test set up meets a closed local port."""
     os.environ["XDG_CACHE_HOME"] = os.environ["JAXCHAT_DATA"] = str(once("cache", lambda folder: None))
     os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
     os.environ["JAXCHAT_BUNDLE_URL"] = "http://127.0.0.1:9/eval_bundle.zip"
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ.pop("HF_TOKEN", None)
+    os.environ.pop("JAXCHAT_VENV", None)
 
 
 @pytest.fixture(autouse=True)
