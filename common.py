@@ -4633,7 +4633,7 @@ def tuning_parser(description: str | None, mixture: Sequence[str], *, init_lr_fr
     return parser
 
 
-def steps_to_fit(steps_per_epoch: float, epochs: int = 2) -> int:
+def steps_to_fit(steps_per_epoch: float, epochs: int) -> int:
     """The length of a chat stage under --fit-data. A few conversations need many passes, and many need few."""
     return max(100, math.ceil(epochs * steps_per_epoch))
 

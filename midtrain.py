@@ -54,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val_rows = val_rows[: math.ceil(val_tokens / config.context)]
         epoch = len(rows) / layout.rows  # in steps
-        usual = common.steps_to_fit(epoch, epochs=3) if args.fit_data else math.ceil(epoch)
-        steps = run.length(args.num_iterations or usual)
+        steps = common.steps_to_fit(epoch, epochs=3) if args.fit_data else math.ceil(epoch)
+        steps = run.length(args.num_iterations or steps)
         log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
         state = run.start(config, tokenizer, base, devices, layout, steps, rates)

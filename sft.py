@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
         val_rows = [[example] for example in common.shuffled(val_examples, seed=0)[:val_count]]
         steps = (
-            common.steps_to_fit(len(examples) / rows)
+            common.steps_to_fit(len(examples) / rows, epochs=2)
             if args.fit_data
             else math.ceil(args.num_epochs * len(examples) / rows)
         )
