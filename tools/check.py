@@ -12,6 +12,7 @@ import functools
 import math
 import os
 import platform
+import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -300,10 +301,8 @@ def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.flag("--depth", common.at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
     sizes = [2**power for power in range(6, 14)]
     parser.flag("--max-seq-len", int, None, "its context (default: 2048, or 256 on a CPU)", choices=sizes)
-    parser.flag("--attention-tile", int, None, "to check, and to start the sweep from", choices=sizes[:5])
-    parser.flag("--matmul", str, None, "to check, and to sweep with", choices=["fp8"])
-    parser.switch("--remat", "to check, and to sweep with")
-    parser.switch("--plain-xla", "to check, and to sweep with")
+    about = "flags of pretrain.py; check and start from its --attention-tile, --dtype, --matmul, --remat, --plain-xla"
+    parser.flag("--like", shlex.split, [], about, metavar="FLAGS")
     parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts that would end later than this")
     parser.flag("--trace", Path, None, "write a profiler trace of the best setting here", metavar="DIR")
     parser.flag("--json", Path, None, "write the platform and the sweep's best FLOP/s here", metavar="FILE")
@@ -318,7 +317,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes
     common.start_jax(args)
-    devices = common.training_devices(args, 128)
+    like, _ = common.training_parser(None, eval_every=0).parse_known_args(args.like)
+    like.dtype = args.dtype or like.dtype
+    devices = common.training_devices(like, 128)
     if args.no_cpu and devices.on_cpu and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise UserError(
             "JAX finds no TPU or GPU here; JAX_PLATFORMS=cuda or tpu shows why, and =cpu goes on without one"
