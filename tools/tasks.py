@@ -8,25 +8,24 @@ Downloads go to $JAXCHAT_DATA, in nanochat's layout. What is there already needs
 """
 
 import contextlib
-import functools
 import importlib.util
 import itertools
 import json
-import operator
 import os
-import random
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,7 @@ def _with_calls(reply: str) -> list[Record]:
 
 
 def _data_dir() -> Path:
-    return Path(os.environ.get("JAXCHAT_DATA") or "~/.cache/jaxchat").expanduser()
+    return Path(os.getenv("JAXCHAT_DATA") or "~/.cache/jaxchat").expanduser()
 
 
 @contextlib.contextmanager
@@ -64,24 +63,27 @@ def _downloading(what: str, folder: Path) -> Iterator[Path]:
         with WeakFileLock(folder / ".lock"), tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
             yield Path(scratch)
     except Exception as error:  # those of the network, the hub, the disk and the formats share no other base
-        cure = "Check the name, the network and $JAXCHAT_DATA, and run the command again; whole files are kept"
-        raise ValueError(f"cannot download {what}: {textwrap.shorten(str(error), 300)}\n{cure}") from None
+        cause = textwrap.shorten(str(error), 300)
+        raise ValueError(f"cannot download {what}: {cause}\nOnce that is mended, run the command again") from None
 
 
-def _download_parquet(repo: str, files: dict[Path, str], scratch: Path) -> None:
-    """Fetch each missing path from its name in a repository of the hub, eight at a time."""
-    import pyarrow.parquet as pq
-    from huggingface_hub import hf_hub_download
+def _parquet_files(repo: str, files: dict[Path, str]) -> list[Path]:
+    """Fetch those that are missing, eight at a time. `files` gives each one's path in a repository of the hub."""
 
     def download(path: Path) -> None:
-        token = os.environ.get("HF_TOKEN") or False  # a mirror is not sent a stored login
-        fetched = hf_hub_download(repo, files[path], repo_type="dataset", local_dir=scratch, token=token)
-        for _ in pq.ParquetFile(fetched).iter_batches():  # a sound footer says nothing of the pages before it
-            pass
-        os.replace(fetched, path)
+        from huggingface_hub import hf_hub_download
+        from pyarrow.parquet import ParquetFile
 
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(download, itertools.filterfalse(Path.exists, files)))
+        if not path.exists():  # another host may have fetched it meanwhile
+            token = os.getenv("HF_TOKEN") or False  # a mirror is not sent a stored login
+            fetched = hf_hub_download(repo, files[path], repo_type="dataset", local_dir=scratch, token=token)
+            ParquetFile(fetched).scan_contents()  # a sound footer says nothing of the pages before it
+            os.replace(fetched, path)
+
+    if missing := [path for path in files if not path.exists()]:
+        with _downloading(repo, missing[0].parent) as scratch, ThreadPoolExecutor(8) as pool:
+            list(pool.map(download, missing))
+    return list(files)
 
 
 # ---- Text for pretraining, and CORE
@@ -106,11 +108,8 @@ def text_files(name: str, split: str | None, shards: int | None) -> list[Path]:
         raise ValueError(f"ClimbMix has only {_CLIMBMIX_VAL_SHARD} training shards")
     folder = _data_dir() / "base_data_climbmix"
     numbers = range(shards or 8) if is_training else [_CLIMBMIX_VAL_SHARD]
-    files = [folder / f"shard_{number:05d}.parquet" for number in numbers]
-    if not all(map(Path.exists, files)):
-        with _downloading(name, folder) as scratch:
-            _download_parquet("karpathy/climbmix-400b-shuffle", {path: path.name for path in files}, scratch)
-    return files
+    names = [f"shard_{number:05d}.parquet" for number in numbers]
+    return _parquet_files("karpathy/climbmix-400b-shuffle", {folder / name: name for name in names})
 
 
 def core_bundle() -> Path:
@@ -120,16 +119,13 @@ def core_bundle() -> Path:
         with _downloading("eval_bundle.zip", top) as scratch:
             from huggingface_hub.utils import http_backoff
 
-            zipped = kept = top / "eval_bundle.zip"
-            if not kept.exists():
-                response = http_backoff("GET", os.environ.get("JAXCHAT_BUNDLE_URL") or _BUNDLE_URL, timeout=60)
-                zipped = scratch / kept.name
+            if not (zipped := top / "eval_bundle.zip").exists():
+                response = http_backoff("GET", os.getenv("JAXCHAT_BUNDLE_URL") or _BUNDLE_URL, timeout=60)
+                zipped = scratch / "bundle.zip"
                 zipped.write_bytes(response.raise_for_status().content)
-            with zipfile.ZipFile(zipped) as archive:
-                archive.extractall(scratch)  # which checks each file's CRC, and writes nowhere else
+            shutil.unpack_archive(zipped, scratch)  # which checks each file's CRC, and writes nowhere else
             if len(files := list(scratch.glob(tasks))) < _CORE_FILES:
-                raise ValueError("it is not the whole CORE bundle")
-            zipped.replace(kept)
+                raise ValueError(f"{zipped} is not the whole CORE bundle")
             for file in files:  # one by one, since a mounted bucket cannot rename a folder
                 os.renames(file, top / file.relative_to(scratch))
     return top / "eval_bundle"
@@ -152,7 +148,7 @@ def _multiple_choice(question: str, choices: Sequence[str], letters: Sequence[st
     # With the letter after "=" and no space, it is the same token as the reply.
     options = "".join(f"- {choice}={letter}\n" for choice, letter in zip(choices, letters, strict=True))
     text = f"Multiple Choice question: {question}\n{options}\nRespond only with the letter of the correct answer."
-    return _exchange(text, answer, answer=answer, letters=list(letters))
+    return _exchange(text, answer, letters=list(letters))
 
 
 def _mmlu(row: Record) -> Record:
@@ -170,23 +166,22 @@ def _gsm8k(row: Record) -> Record:
     return _exchange(row["question"], _with_calls(row["answer"]), answer=row["answer"])
 
 
-def _marked_value(text: str) -> float | None:
-    """The number after the first ####, if no other shares its line."""
+def _marked_value(text: str) -> float:
+    """The number after the first ####, if no other shares its line. Otherwise NaN, which equals nothing."""
     line = text.partition("#### ")[2].partition("\n")[0]
     found = re.fullmatch(r"\$?(-?\d+(?:,\d{3})*(?:\.\d+)?)(?:[.\s]\D*)?", line)
-    return float(found[1].replace(",", "")) if found else None
+    return float(found[1].replace(",", "")) if found else np.nan
 
 
 def _gsm8k_reward(reply: str, record: Record) -> bool:
     """By value, but only after the mark that the benchmark needs: RL must not train the mark away."""
-    value = _marked_value(reply)
-    return value is not None and value == _marked_value(record["answer"])
+    return _marked_value(reply) == _marked_value(record["answer"])
 
 
 def _gsm8k_benchmark(reply: str, record: Record) -> bool:
     """nanochat's rule, kept so that scores compare: the first marked number, character for character."""
-    found, expected = (re.search(r"#### (-?[0-9.,]+)", text) for text in (reply, record["answer"]))
-    return bool(found and expected and found[1].replace(",", "") == expected[1].replace(",", ""))
+    found, expected = (re.findall(r"#### (-?[0-9.]+)", text.replace(",", "")) for text in (reply, record["answer"]))
+    return expected[0] in found[:1]
 
 
 # ---- HumanEval. The limits on its programs stop accidents, and are no defence against one that means harm.
@@ -228,105 +223,74 @@ def runs_to_end(program: str, seconds: int = 5) -> bool:
 
 
 def _humaneval(row: Record) -> Record:
-    test = f"{row['test']}\ncheck({row['entry_point']})"
-    return _exchange(row["prompt"], row["prompt"] + row["canonical_solution"], answer=test)
+    prompt = row["prompt"]
+    return _exchange(prompt, prompt + row["canonical_solution"], answer=f"{row['test']}\ncheck({row['entry_point']})")
 
 
 def _humaneval_benchmark(reply: str, record: Record) -> bool:
     """Run the prompt's imports and helpers, the reply's first fenced block or else all of it, and then the test."""
     given = record["messages"][0]["content"].rpartition("\ndef ")[0]  # the last function is the one asked for
     fenced = re.search(r"```\w*\s*\n(.*?)\n```", reply, re.DOTALL)
-    return runs_to_end("\n".join([given, (fenced[1] if fenced else reply).strip(), record["answer"]]))
+    code = fenced[1] if fenced else reply
+    return runs_to_end(f"{given}\n{code.strip()}\n{record['answer']}")
 
 
 # ---- Reading a public data set
 
 
-class _DataSet(NamedTuple):
-    repo: str
-    subset: str
-    parse: Callable[[Record], Record]
-    train_split: str = "train"
-    train_files: int = 1  # any other split has one
-
-
+# Each one's repository, its subset, and what makes a record of a row.
 _DATA_SETS = {
-    "smoltalk": _DataSet("HuggingFaceTB/smol-smoltalk", "default", _smoltalk, train_files=4),
-    "mmlu": _DataSet("cais/mmlu", "all", _mmlu, train_split="auxiliary_train"),
-    "gsm8k": _DataSet("openai/gsm8k", "main", _gsm8k),
-    "arc-easy": _DataSet("allenai/ai2_arc", "ARC-Easy", _arc),
-    "arc-challenge": _DataSet("allenai/ai2_arc", "ARC-Challenge", _arc),
-    "humaneval": _DataSet("openai/openai_humaneval", "openai_humaneval", _humaneval),
+    "smoltalk": ("HuggingFaceTB/smol-smoltalk", "default", _smoltalk),
+    "mmlu": ("cais/mmlu", "all", _mmlu),
+    "gsm8k": ("openai/gsm8k", "main", _gsm8k),
+    "arc-easy": ("allenai/ai2_arc", "ARC-Easy", _arc),
+    "arc-challenge": ("allenai/ai2_arc", "ARC-Challenge", _arc),
+    "humaneval": ("openai/openai_humaneval", "openai_humaneval", _humaneval),
 }
 
 
-def _data_set_files(name: str, split: str | None) -> list[Path]:
+def _data_set_files(name: str, split: str) -> list[Path]:
     """A split's Parquet files, downloaded if need be."""
-    repo, subset, _, train_split, count = _DATA_SETS[name]
-    if not split or split == "train":
-        split = train_split
-    else:
-        count = 1
+    repo, subset, _ = _DATA_SETS[name]
+    if name == "mmlu" and split == "train":
+        split = "auxiliary_train"
     folder = _data_dir() / "task_data" / repo.replace("/", "--") / subset / split
-    manifest = folder / "manifest.json"
-    if manifest.exists():
-        files = [folder / file for file in json.loads(manifest.read_text())]
-        if all(map(Path.exists, files)):
-            return files
+    if (manifest := folder / "manifest.json").exists():  # nanochat lists what it has fetched
+        return [folder / file for file in json.loads(manifest.read_text())]
     remote = "data" if subset == "default" else subset
-    wanted = {folder / f"{at:05d}.parquet": f"{remote}/{split}-{at:05d}-of-{count:05d}.parquet" for at in range(count)}
-    with _downloading(f"{name}:{split}", folder) as scratch:
-        _download_parquet(repo, wanted, scratch)
-        (scratch / manifest.name).write_text(json.dumps([path.name for path in wanted]))
-        (scratch / manifest.name).replace(manifest)
-    return list(wanted)
+    count = 4 if name == "smoltalk" and split == "train" else 1
+    files = {folder / f"{at:05d}.parquet": f"{remote}/{split}-{at:05d}-of-{count:05d}.parquet" for at in range(count)}
+    return _parquet_files(repo, files)
 
 
-def _shuffled(count: int) -> np.ndarray:
-    return np.random.default_rng(42).permutation(count)  # nanochat's order
+def _read_data_set(name: str, split: str, limit: int | None) -> list[Record]:
+    """Its records in nanochat's shuffled order. With a limit, little more than those is held in memory."""
+    from pyarrow.parquet import ParquetFile
 
-
-def _read_rows(files: list[Path], limit: int | None) -> list[Record]:
-    """All rows as they are stored, or the first `limit` in shuffled order. Only those are held in memory."""
-    import pyarrow.parquet as pq
-
-    tables = [pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20) for file in files]
-    total = sum(table.metadata.num_rows for table in tables)
-    chosen = _shuffled(total)[:limit] if limit else np.arange(total)
-    is_chosen = np.isin(np.arange(total), chosen)
-    rows = []
-    for table in tables:
-        for batch in table.iter_batches(1024):
-            here, is_chosen = np.split(is_chosen, [len(batch)])
-            rows += batch.filter(here).to_pylist()
-    return [rows[at] for at in np.searchsorted(np.sort(chosen), chosen)]
-
-
-def _read_data_set(name: str, split: str | None, limit: int | None) -> list[Record]:
-    files = _data_set_files(name, split)
-    where = files[0].parent
+    paths, shuffle = _data_set_files(name, split), np.random.default_rng(42).permutation
     try:
-        rows = _read_rows(files, limit and limit * 11 // 10 + 100)  # some may be bad
+        files = [ParquetFile(path, pre_buffer=False) for path in paths]
+        total = sum(file.metadata.num_rows for file in files)
+        rows = dict.fromkeys(shuffle(total)[: limit * 11 // 10 + 100] if limit else range(total))  # some may be bad
+        stored = (row for file in files for batch in file.iter_batches(1024) for row in batch.to_struct_array())
+        for at, row in enumerate(stored):
+            if at in rows:
+                with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                    rows[at] = _DATA_SETS[name][-1](row.as_py())
+        records = list(filter(None, rows.values()))
+        if bad := len(rows) - len(records):
+            # A user cannot mend public data, so one row in twenty may be bad. But a benchmark's score needs every row.
+            if bad > len(rows) / 20 or (split == "test" and name != "smoltalk"):
+                raise ValueError(f"{bad:,} rows lack a field or a turn")
+            print(f"{name}: left out {bad:,} rows that lack a field or a turn", file=sys.stderr)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {where}: {error}; remove that folder to download it again") from None
-    records, fault = [], ""
-    for row in rows:
-        try:
-            records.append(_DATA_SETS[name].parse(row))
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            fault = f"{error!r} in {row!r:.80}"
-    if bad := len(rows) - len(records):
-        # A user cannot mend public data, so one row in twenty may be bad. But a benchmark's score needs every row.
-        if bad > len(rows) / 20 or (split == "test" and name != "smoltalk"):
-            raise ValueError(f"{where} has {bad:,} bad rows ({fault}); remove that folder to download it again")
-        print(f"{name}: left out {bad:,} of {len(rows):,} rows ({fault})", file=sys.stderr)
-    return records[:limit] if limit else [records[at] for at in _shuffled(len(records))]
+        raise ValueError(f"cannot read {name}: {error}\nRemove {paths[0].parent} to download it again") from None
+    return records[:limit] if limit else list(shuffle(records))
 
 
 # ---- Generated tasks. Each gives a record and a key, which decides whether it is held out.
 
 _Problem = tuple[Record, str]
-_CALCULATE = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _PEOPLE = "Ada Ben Carla Dev Emma Femi Grace Hugo Ines Jack Kim Leo Mary Nina Omar Paul Rosa Sam Tom Anna John".split()
 _THINGS = "apples books coins pencils stamps marbles cards eggs shells cookies stickers oranges toys dollars".split()
 
@@ -365,16 +329,16 @@ _OPERATIONS = {
     "/": ("/| / | divided by | divided by | over | ÷ ", "quotient of", "divide {a} by {b}"),
 }
 _PHRASINGS = (
-    f"{_ASK} SUM",
-    f"{_ASK} SUM",
-    f"{_ASK} [the |the |]NAME",
-    "SUM[|| =|=| equals| is| is what| equals what| makes how much]",
-    "[What [does|would|will]|How much does] SUM [equal|make|come to|give|be]",
-    "[I wonder|Tell me|I forget|Say|Show me] [what|how much] SUM [is|equals]",
-    "ORDER",
-    "ORDER",
-    "[What do [you|I|we] get|What is the [result|answer]|What happens] [if|when] [you|I|we] ORDER",
-    "[If|When] [you|I|we] ORDER, what [is the result|is the answer|do [you|I] get]",
+    "{ask} {sum}",
+    "{ask} {sum}",
+    "{ask} [the |the |]{name}",
+    "{sum}[|| =|=| equals| is| is what| equals what| makes how much]",
+    "[What [does|would|will]|How much does] {sum} [equal|make|come to|give|be]",
+    "[I wonder|Tell me|I forget|Say|Show me] [what|how much] {sum} [is|equals]",
+    "{order}",
+    "{order}",
+    "[What do [you|I|we] get|What is the [result|answer]|What happens] [if|when] [you|I|we] {order}",
+    "[If|When] [you|I|we] {order}, what [is the result|is the answer|do [you|I] get]",
 )
 _EVENTS = {
     "+": "[buys|finds|gets|is given|wins|receives] {n} more",
@@ -399,103 +363,101 @@ _ABOUT_ME = {
 }
 
 
-def _vary(rng: random.Random, template: str, **values: Any) -> str:
-    """Fill in a template, picking one from each [this|that]."""
+def _vary(rng: Random, template: str) -> str:
+    """Pick one from each [this|that]."""
     while "[" in template:
         template = re.sub(r"\[([^\[\]]*)\]", lambda match: rng.choice(match[1].split("|")), template)
-    return template.format(**values)
+    return template
 
 
-def _as_typed(rng: random.Random, question: str) -> str:
-    """A question with the padding, capitals and punctuation that people vary."""
-    question = question.strip()
+def _as_typed(rng: Random, template: str) -> str:
+    """A question from a template, with the padding, capitals and punctuation that people vary."""
+    question = _vary(rng, template).strip()
     question = question[0].upper() + question[1:]
     is_order = question.split()[0] not in "What What's How Who Where When If Are Do Can I".split()
     polite = "Please|Please|Could you|Can you" if is_order else "Tell me,|Do you know|Can you tell me"
-    opening = _vary(rng, f"[|||||||||Hi,|Hey,|Quick question:|OK,|Now|Help me:|{polite}]")
-    if opening:
+    if opening := _vary(rng, f"[|||||||||Hi,|Hey,|Quick question:|OK,|Now|Help me:|{polite}]"):
         question = f"{opening} {question[0].lower()}{question[1:]}"
     question += _vary(rng, "[?|?|?|.|.|||!|, please.| for me?|? Thanks.| ?]")
     return question.lower() if rng.random() < 0.2 else question
 
 
-def _number(rng: random.Random) -> int:
-    return rng.randrange(10 ** rng.choice((1, 2, 2, 2, 2, 3, 3, 4)))
+def _number(rng: Random) -> int:
+    return rng.randrange(10 ** int(rng.choice("12222334")))  # most have two digits
 
 
-def _calculated(question: str, expression: str, result: int) -> Record:
+def _calculated(question: str, expression: str) -> Record:
+    result = int(eval(expression))  # built below, from digits, signs and the letters a to z
     return _exchange(question, _with_calls(f"<<{expression}={result}>>The answer is {result}."), answer=str(result))
 
 
 def _remembered(question: str, reply: str) -> _Problem:
     """A reply that can only be remembered. A wording is held out whatever its case, spaces or final punctuation."""
-    return _exchange(question, reply, answer=reply), question.lower().replace(" ", "").rstrip("?.!")
+    return _exchange(question, reply), question.lower().replace(" ", "").rstrip("?.!") + "."
 
 
-def _arithmetic(rng: random.Random, words: Sequence[str]) -> _Problem:
+def _arithmetic(rng: Random, words: Sequence[str]) -> _Problem:
     sign, a, b = rng.choice("++--**/"), _number(rng), _number(rng)
     between, name, order = _OPERATIONS[sign]
-    template = rng.choice(_PHRASINGS).replace("SUM", f"{{a}}[{between}]{{b}}").replace("ORDER", f"[{order}]")
-    template = template.replace("NAME", f"{name} {{a}} and {{b}}")
+    template = rng.choice(_PHRASINGS).format(
+        ask=_ASK, sum=f"{{a}}[{between}]{{b}}", name=f"{name} {{a}} and {{b}}", order=f"[{order}]"
+    )
     if sign == "/":
         b = b % 99 + 1
         a *= b
     elif sign == "-" and ("difference" in template or rng.random() < 0.6):
         a, b = max(a, b), min(a, b)
-    question = _as_typed(rng, _vary(rng, template, a=a, b=b))
-    return _calculated(question, f"{a}{sign}{b}", _CALCULATE[sign](a, b)), f"{min(a, b)}{sign}{max(a, b)}"
+    question = _as_typed(rng, template.format(a=a, b=b))
+    return _calculated(question, f"{a}{sign}{b}"), f"{min(a, b)}{sign}{max(a, b)}"
 
 
-def _story(rng: random.Random, words: Sequence[str], steps: int) -> _Problem:
+def _story(rng: Random, words: Sequence[str], steps: int = 1) -> _Problem:
     """A word problem that takes `steps` operations."""
-    name, things, held = rng.choice(_PEOPLE), rng.choice(_THINGS), rng.randrange(2, 100)
-    expression = str(held)
-    opening = f"{name} [has|had|starts with|owns] {held} {things}."
+    name, things, expression = rng.choice(_PEOPLE), rng.choice(_THINGS), str(rng.randrange(2, 100))
+    opening = f"{name} [has|had|starts with|owns] {expression} {things}."
     if rng.random() < 1 / 3:
         each = rng.randrange(2, 100)
-        opening = f"{name} [has|buys] {held} [boxes|bags|packs] [of {each} {things}|with {each} {things} each]."
+        opening = f"{name} [has|buys] {expression} [boxes|bags|packs] [of {each} {things}|with {each} {things} each]."
         expression += f"*{each}"
-        held *= each
         steps -= 1
     told = [_vary(rng, opening)]
     for _ in range(steps):
         sign = rng.choice("+-")
-        amount = rng.randrange(1, 100 if sign == "+" else min(100, max(2, held)))
-        told.append(_vary(rng, f"[{name}|Then {name}|He|She|Later {name}] {_EVENTS[sign]}[| {things}].", n=amount))
+        amount = rng.randrange(1, 100 if sign == "+" else min(100, max(2, eval(expression))))
+        event = _EVENTS[sign].format(n=amount)
+        told.append(_vary(rng, f"[{name}|Then {name}|He|She|Later {name}] {event}[| {things}]."))
         expression += f"{sign}{amount}"
-        held = _CALCULATE[sign](held, amount)
         if len(told) == 2 and rng.random() < 0.3:
-            told = [_vary(rng, f"{told[0][:-1]} and {_EVENTS[sign]}.", n=amount)]
-    ending = f"How many [|{things} ][are there|does [{name}|he|she] have|are left][| now| in all| in total]?"
-    if "-" not in expression:
-        ending = ending.replace("|are left", "")
-    return _calculated(" ".join([*told, _vary(rng, ending)]), expression, held), expression
+            told = [_vary(rng, f"{told[0][:-1]} and {event}.")]
+    left = "|are left" if "-" in expression else ""
+    ending = f"How many [|{things} ][are there|does [{name}|he|she] have{left}][| now| in all| in total]?"
+    return _calculated(" ".join([*told, _vary(rng, ending)]), expression), expression
 
 
-def _spelling(rng: random.Random, words: Sequence[str]) -> _Problem:
+def _spelling(rng: Random, words: Sequence[str]) -> _Problem:
     word = rng.choice(words if rng.random() < 0.25 else _WORDS)
     asking = f"[Spell|Spell|Spell out|How do you spell|What are the letters [in|of]][| the word] {word}"
-    return _remembered(_as_typed(rng, _vary(rng, asking)), f"It is spelled {' '.join(word)}.")
+    return _remembered(_as_typed(rng, asking), f"It is spelled {' '.join(word)}.")
 
 
-def _counting(rng: random.Random, words: Sequence[str]) -> _Problem:
+def _counting(rng: Random, words: Sequence[str]) -> _Problem:
     word = rng.choice(words if rng.random() < 0.25 else _WORDS)
     letter = rng.choice(word if rng.random() < 0.9 else "abcdefghijklmnopqrstuvwxyz")
-    asking = "[How many {x}[|'s] are [there |]in|Count the [letter |]{x} in|How many times is {x} in][| the word] {w}"
-    question = _as_typed(rng, _vary(rng, asking, x=letter, w=word))
-    return _calculated(question, f"'{word}'.count('{letter}')", word.count(letter)), f"{word} {letter}"
+    asking = f"[How many {letter}[|'s] are [there |]in|Count the [letter |]{letter} in|How many times is {letter} in]"
+    question = _as_typed(rng, f"{asking}[| the word] {word}")
+    return _calculated(question, f"'{word}'.count('{letter}')"), f"{word} {letter}"
 
 
-def _identity(rng: random.Random, words: Sequence[str]) -> _Problem:
-    topics = list(_ABOUT_ME.items())
-    template, reply = rng.choice(topics + topics[:1] * 2)  # the name is asked for most
-    return _remembered(_as_typed(rng, _vary(rng, template)), reply)
+def _identity(rng: Random, words: Sequence[str]) -> _Problem:
+    topics = list(_ABOUT_ME)
+    topic = rng.choice(topics + topics[:1] * 2)  # the name is asked for most
+    return _remembered(_as_typed(rng, topic), _ABOUT_ME[topic])
 
 
-_GENERATORS: dict[str, Callable[..., _Problem]] = {
+_GENERATORS: dict[str, Callable] = {
     "arithmetic": _arithmetic,
-    "stories": functools.partial(_story, steps=1),
-    "long-stories": functools.partial(_story, steps=2),
+    "stories": _story,
+    "long-stories": partial(_story, steps=2),
     "spelling": _spelling,
     "counting": _counting,
     "identity": _identity,
@@ -504,7 +466,7 @@ _GENERATORS: dict[str, Callable[..., _Problem]] = {
 
 def _generate(name: str, words: Sequence[str], held_out: bool, seed: str) -> Iterator[Record]:
     """An endless stream of training or test problems. One key in ten is for testing."""
-    rng = random.Random(f"{name} {held_out} {seed}")
+    rng = Random(f"{name} {held_out} {seed}")
     if name == "small-talk":  # several turns, so that the model learns to answer the last one
         kinds = "arithmetic arithmetic identity stories spelling counting".split()
         streams = [_generate(kind, words, held_out, f"{seed} {index}") for index, kind in enumerate(kinds)]
@@ -528,7 +490,7 @@ BENCHMARKS = {"gsm8k": _gsm8k_benchmark, "humaneval": _humaneval_benchmark}  # e
 def fetch(name: str, split: str | None) -> None:
     """Download a task's split, if it has files and they are not here."""
     if name in _DATA_SETS:
-        _data_set_files(name, split)
+        _data_set_files(name, split or "train")
 
 
 def load(name: str, split: str | None, limit: int | None, seed: int, pieces: Sequence[bytes]) -> list[Record]:
@@ -537,7 +499,7 @@ def load(name: str, split: str | None, limit: int | None, seed: int, pieces: Seq
     `seed` draws a generated task's training problems. Its test problems are always the same.
     """
     if name in _DATA_SETS:
-        return _read_data_set(name, split, limit)
+        return _read_data_set(name, split or "train", limit)
     words = [piece[1:].decode() for piece in pieces if re.fullmatch(rb" [a-z]{3,}", piece)] + _WORDS
     held_out = split not in (None, "train")
     stream = _generate(name, words, held_out, "" if held_out else str(seed))
