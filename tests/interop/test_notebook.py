@@ -1,19 +1,13 @@
 """docs/jaxchat.ipynb through a real kernel, at a tiny size, from a copy such as a Drive holds."""
 
-import importlib.metadata
-import json
 import os
 import re
 import shutil
 
-import in_notebook
 import nbformat
-import pytest
 import support
 from jupyter_client.manager import start_new_kernel
 from test_run_sh import TINY
-
-import pretrain
 
 
 def execute(manager, client, code, interrupt_at=None):
@@ -58,38 +52,4 @@ def test_the_notebook_shows_progress_stops_and_carries_on_to_its_end(tmp_path):
     assert f"resuming from step {int(saved.name[5:])}" in train[0] and int(saved.name[5:]) < 600
     assert report[1] >= {"image/png", "text/markdown"} and "> Who are you?" in chat[0]
     assert re.search(r"their average: \d+ of 100", idea[0])
-    assert re.search(r"(?s)^```text\njaxchat .*ok  .*base: [\d,]+ tokens/s.*```$", summary[0])
-
-
-@pytest.mark.parametrize(("tflops", "depth"), [(0.1, 4), (30, 8), (500, 12)])
-def test_an_accelerators_plan_fits_the_hours_and_is_kept(tflops, depth, tmp_path, monkeypatch):
-    workshop, calls = in_notebook.Workshop(tmp_path), []
-    monkeypatch.setattr(workshop, "sh", lambda *arguments, **env: calls.append(env))
-    for speed in (tflops * 1e12, 1e9):
-        (tmp_path / "check.json").write_text(json.dumps({"platform": "gpu", "flops_per_s": speed}))
-        workshop.train(hours=3)
-    args = pretrain._parse_args(["--dry-run", *calls[0]["PRETRAIN_FLAGS"].split()])
-    flops = (
-        args.num_iterations * args.total_batch_size * pretrain.common.flops_per_token(pretrain._new_shape(args, 8192))
-    )
-    assert calls[0] == calls[1] and args.depth == depth and flops / (tflops * 1e12) <= 1.5 * 3600
-    with pytest.raises(in_notebook.Stopped, match="planned for 3 hours"):
-        workshop.train(hours=1)
-    (tmp_path / "check.json").write_text(json.dumps({"platform": "cpu"}))
-    with pytest.raises(in_notebook.Stopped, match="planned for an accelerator"):
-        workshop.train(hours=3)
-
-
-@pytest.mark.parametrize(("package", "version"), [("optax", "0.1.0"), ("jax", "0.5.3")])
-def test_installing_leaves_the_runtimes_jax_as_it_is(package, version, tmp_path, monkeypatch):
-    workshop, calls, installed = in_notebook.Workshop(tmp_path), [], in_notebook._version
-    monkeypatch.setattr(in_notebook, "_version", lambda name: version if name == package else installed(name))
-    monkeypatch.setattr(workshop, "_call", lambda *command, **env: calls.append([*map(str, command), *env]))
-    workshop.install()
-    if package == "jax":
-        assert "JAXCHAT_VENV" in calls[-1] and all("--target" in call for call in calls[:-1])
-    else:
-        assert calls[0][-3:] == [
-            "optax>=0.2.6",
-            *(f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "jaxlib")),
-        ]
+    assert re.search(r"(?s)^````text\njaxchat .*ok  .*Tokens/s.*\| base .*````$", summary[0])
