@@ -1,76 +1,63 @@
 """Mirror a run's metrics to Weights & Biases and TensorBoard, for --wandb and --tensorboard.
 
-common.py loads this file, so it imports nothing of ours.
+A tracker is a generator, which is sent each line of metrics, and None at the end.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
-
-_Fields = dict[str, Any]
-_Write = Callable[[int, dict[str, float]], None]  # takes a step and its numbers
 
 
-@contextlib.contextmanager
-def _wandb(flags: _Fields, run: _Fields) -> Iterator[_Write]:
+def _numbers(line: dict) -> dict:
+    return {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+
+
+def _wandb(flags: dict, run: dict) -> Generator:
     import wandb
 
-    name = "/".join(Path(flags["out"]).resolve().parts[-2:])
-    settings = wandb.Settings(console="off", quiet=True)
     with wandb.init(
         project=flags["wandb"],
         id=run["id"],
-        name=name,
+        name="/".join(Path(flags["out"]).resolve().parts[-2:]),
         config=flags,
         dir=flags["out"],
         resume="allow",
-        settings=settings,
+        settings=wandb.Settings(console="off", quiet=True),
     ) as remote:
         first = remote.step  # it may already have the steps between the checkpoint and a kill
-        yield lambda step, numbers: remote.log(numbers, step=step) if step >= first else None
+        while line := (yield):
+            if line["step"] >= first:
+                remote.log(_numbers(line), step=line["step"])
 
 
-@contextlib.contextmanager
-def _tensorboard(flags: _Fields, run: _Fields) -> Iterator[_Write]:
+def _tensorboard(flags: dict, run: dict) -> Generator:
     from tensorboardX import SummaryWriter
 
-    def write(step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items():
-            writer.add_scalar(name, value, step)
-
     with SummaryWriter(f"{flags['out']}/tensorboard", purge_step=run["step"], flush_secs=10) as writer:
-        yield write
+        while line := (yield):
+            for name, value in _numbers(line).items():
+                writer.add_scalar(name, value, line["step"])
 
 
 @contextlib.contextmanager
-def mirror(flags: _Fields, run: _Fields, log: Callable[[str], None]) -> Iterator[Callable[[_Fields], None]]:
+def mirror(flags: dict, run: dict) -> Iterator[Callable]:
     """A function that sends a line of metrics to the trackers that `flags` name. One that fails is dropped."""
-    writers: dict[str, _Write] = {}
+    trackers = {"wandb": _wandb(flags, run), "tensorboard": _tensorboard(flags, run)}
 
-    @contextlib.contextmanager
-    def guard(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            writers.pop(name, None)
-            cure = f"; pip install {error.name}" if isinstance(error, ModuleNotFoundError) else ""
-            log(f"warning: --{name} failed ({error}{cure}). Training goes on, and metrics.jsonl has every step.")
+    def send(line: dict | None) -> None:
+        for name in filter(flags.get, trackers):
+            try:
+                trackers[name].send(line)
+            except StopIteration:  # it has ended, or failed before
+                pass
+            except Exception as error:
+                cure = f"; pip install {error.name}" if isinstance(error, ModuleNotFoundError) else ""
+                notice = f"warning: --{name} failed ({error}{cure}). Training goes on; metrics.jsonl has every step."
+                print(notice, file=sys.stderr)
 
-    def send(line: _Fields) -> None:
-        numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
-        for name, write in list(writers.items()):
-            with guard(name):
-                write(line["step"], numbers)
-
-    stacks = {"wandb": contextlib.ExitStack(), "tensorboard": contextlib.ExitStack()}
-    for name, tracker in {"wandb": _wandb, "tensorboard": _tensorboard}.items():
-        if flags.get(name):
-            with guard(name):
-                writers[name] = stacks[name].enter_context(tracker(flags, run))
+    send(None)  # which starts a generator
     try:
         yield send
     finally:
-        for name in list(writers):
-            with guard(name):
-                stacks[name].close()
+        send(None)
