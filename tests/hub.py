@@ -52,8 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _lookup(self):
         if self.path not in self.server.files:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
-        body = self.server.files[self.path]
-        return (302, {"Location": body}, b"") if isinstance(body, str) else (200, {}, body)
+        return 200, {}, self.server.files[self.path]
 
     def do_HEAD(self):
         self.server.asked.append((self.path, self.headers))
@@ -72,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serve():
-    """A server of `files`, each bytes or an address to redirect to. It lists HEADs in `asked`, and GETs in `seen`.
+    """A server of `files`. It lists HEADs in `asked`, and GETs in `seen`.
 
     Each entry of `faults`, "cut" or (status, headers, body), spoils one GET. huggingface_hub reads HF_ENDPOINT when it
     is imported, so that variable points only a new process here.

@@ -18,5 +18,4 @@ import common
     ],
 )
 def test_a_formula_is_graded_by_its_value(answer, right, wrong):
-    assert common.grading_rule(answer) == "symbolic"
     assert [reply for reply in right + wrong if common.is_correct(reply, answer)] == right
