@@ -74,7 +74,11 @@ def test_a_short_reply_is_graded(reply, answer, right):
             ["18 cents", "€18", "3 x 18", "(2, 18)"],
         ),
         ("€5", ["5 euros", "So $5$."], ["$5"]),
-        ("60", ["60 km/h", "60°C", r"\boxed{60\ \text{cm}}"], [r"\sqrt 60", r"3 \div 60", "60½"]),
+        (
+            "60",
+            ["60 km/h", "60°C", "$60/h", "2*x + x = 60", r"\boxed{60\ \text{cm}}"],
+            [r"\sqrt 60", r"3 \div 60", "60½"],
+        ),
         ("5 km east", ["5", "5 km east of here"], ["5 m east", "5 km^2"]),
         ("So\n#### 72\nThe answer is: 72", ["#### 72"], ["#### 72,5", "#### 72.0.1"]),
         ("x = 3", ["3", "x = d/t = 3", "x = 1 m + 2 m = 3 m"], ["y = 3", "So y=3"]),
