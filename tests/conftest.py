@@ -53,7 +53,7 @@ def _keep_to_this_machine(once):
 @pytest.fixture(autouse=True)
 def _forget_notices():
     """Some are given once in a process, and two tests may read the same file."""
-    common._notice_once.cache_clear()
+    common.load_tool("convert")._notice.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,7 @@ def _kill_once(command, out, during_save, rng):
     """Start the run and kill it once it has made progress. Returns whether a half-written checkpoint was left."""
 
     def unmarked():
-        return {folder for folder in out.glob("step_*") if not (folder / common._MARKER).exists()}
+        return {folder for folder in out.glob("step_*") if not (folder / common.MARKER).exists()}
 
     before = set(out.glob("step_*"))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -12,12 +12,10 @@ import jax
 import jax.extend
 import numpy as np
 
-import chat
 import common
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = "--depth 1 --aspect-ratio 32 --head-dim 16 --max-seq-len 64 --total-batch-size 512 --eval-tokens 512".split()
-NANOCHAT, SERVER = (common.load_tool(name, "a test") for name in ("import_nanochat", "serve"))
 
 
 def command(stage, *args, root=ROOT):
@@ -77,12 +75,13 @@ def random_checkpoint(tokenizer=None, seed=0, scale=0.1, **shape):
     sizes = {"depth": 2, "width": 32, "heads": 2, "kv_heads": 1, "context": 64, "window_pattern": "SL"} | shape
     config = common.Config(vocab_size=tokenizer.vocab_size, **sizes)
     rng = np.random.default_rng(seed)
-    params = common._map_specs(
-        lambda spec: np.float32(scale * rng.standard_normal(spec.shape) + (spec.group == "resid")), config
+    params = jax.tree.map(
+        lambda spec: np.float32(scale * rng.standard_normal(spec.shape) + (spec.group == "resid")),
+        common.param_specs(config),
     )
     base = common.Base(8 * config.context, common.Rates(), "keep")
     run = {"stage": "import", "step": 0, "steps": 0}
-    return common.Checkpoint(config, tokenizer, base, common._named(params), {}, run)
+    return common.Checkpoint(config, tokenizer, base, common.named(params), {}, run)
 
 
 def make_model(checkpoint, count=1, dtype="float32"):
@@ -92,17 +91,12 @@ def make_model(checkpoint, count=1, dtype="float32"):
     return common.make_model(checkpoint.config, checkpoint.tokenizer, devices, params)
 
 
-def make_server(model, *flags):
-    """What `chat.py --serve` runs, on a free port."""
-    args = chat._parse_args(["--from", ".", "--serve", "--port", "0", *map(str, flags)])
-    return SERVER._Server(model, args, SERVER.Terminal(chat._raw_prompt, chat._chat_prompt, chat._shown, chat._bytes))
-
-
 def copy_edited(folder, name, patch):
     """Copy the stages, with one file patched. Hunks are parted by @@, and each must fit in exactly one place."""
     folder.mkdir(exist_ok=True)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, folder)
+    shutil.copytree(ROOT / "tools", folder / "tools", dirs_exist_ok=True)
     text = (ROOT / f"{name}.py").read_text()
     for hunk in patch.split("@@\n"):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
