@@ -1,6 +1,7 @@
 """Every era of nanochat's model, as nanochat itself saved it."""
 
 import collections
+import functools
 import os
 import pickle
 import shutil
@@ -128,9 +129,16 @@ def test_mistakes_are_named_and_nothing_but_an_import_is_replaced(hub_folder, tm
 # ---- Edited code
 
 
-def test_an_edited_model_imports_nothing(hub_folder, monkeypatch):
+@pytest.fixture
+def edit(monkeypatch):
+    """Replace a function of common.py. A new probe makes JAX trace the model again."""
+    monkeypatch.setattr(common, "_probe", functools.partial(common._probe))
+    return functools.partial(monkeypatch.setattr, common)
+
+
+def test_an_edited_model_imports_nothing(hub_folder, edit):
     folder = hub_folder("3a5e0bc")
-    monkeypatch.setattr(common, "activation", abs)
+    edit("activation", abs)
     with pytest.raises(common.UserError, match="was edited"):
         imported(folder)
     assert not (folder / "out").exists()
@@ -143,13 +151,13 @@ def test_another_default_counts_as_an_edit(change, monkeypatch):
         import_nanochat.check_unedited()
 
 
-def test_a_mask_between_documents_counts_as_an_edit(monkeypatch):
+def test_a_mask_between_documents_counts_as_an_edit(edit):
     def visible(config, tokens, queries, keys, window):
         document = jnp.cumsum(tokens == config.bos, axis=1)
-        return unmasked(config, tokens, queries, keys, window) & (document[:, :, None] == document[:, None])
+        return unmasked(config, tokens, queries, keys, window) & (document[:, queries[0], None] == document[:, None])
 
     unmasked = common.visible
-    monkeypatch.setattr(common, "visible", visible)
+    edit("visible", visible)
     with pytest.raises(common.UserError, match="was edited"):
         import_nanochat.check_unedited()
 

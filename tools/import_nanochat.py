@@ -17,7 +17,6 @@ from typing import IO, Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import jax
 import numpy as np
 
 import common
@@ -46,26 +45,18 @@ def their_name(name: str) -> str:
     return name
 
 
-def shapes_of(config: Config) -> Arrays:
-    return common.named(common.map_specs(lambda spec: np.array(spec.shape), config))
-
-
-def some_logits(config: Config, weights: Arrays) -> np.ndarray:
-    """The logits at the end of a made-up text, which has a second document in it."""
-    tokens = np.arange(24) * 37 % config.vocab_size
-    tokens[14] = config.bos
-    params = jax.tree.map_with_path(lambda path, _: weights[common.array_name(path)], common.map_specs(id, config))
-    hidden, _ = jax.jit(lambda p: common.forward(config, common.Plain(), p, jax.numpy.array(tokens[None])))(params)
-    return np.asarray(common.logits(config, params["lm_head"], hidden[0, -1]))
+def specs_of(config: Config) -> dict[str, common.Spec]:
+    return common.named(common.param_specs(config))
 
 
 def check_unedited() -> None:
     """Refuse unless common.py computes nanochat's model: made-up weights must give the logits that they give there."""
     config = Config(4, 32, 2, 1, 1024, 300, "SL")
     rng = np.random.RandomState(0)  # which, unlike the newer generators, NumPy promises never to change
-    weights = {name: np.float32(rng.normal(0.1, 0.3, shape)) for name, shape in shapes_of(config).items()}
-    logits = some_logits(replace(config, short_window=5), weights)  # so that a window's edge shows in a short text
-    if config.windows != [256, 1024] * 2 or not np.isclose(abs(logits).sum(), 894.881):
+    # Scales near one and matrices far from zero, so that every part of the model shows.
+    weights = {name: rng.normal(len(spec.shape) == 1, 0.2, spec.shape) for name, spec in specs_of(config).items()}
+    sums = np.reshape(common.own_logits(config, weights), (4, -1)).sum(axis=1)
+    if config.windows != [256, 1024] * 2 or not np.allclose(sums, [16.0702, 9.1043, 4.5182, 11.2890], atol=1e-3):
         raise UserError(f"the model in {common.__file__} was edited; only the unedited one can be imported or exported")
 
 
@@ -143,7 +134,7 @@ def _eras(context: int) -> dict[str, dict]:
         "aa530cd": early | {"value_embeddings": False},
         "85b3e95": gated,
         "324e69c": gated | {"soft_cap": 20.0},
-        "6ed7d1d": plain | {"qk_gain": 1.15, "short_window": 128 * math.ceil(context / 3 / 128)},
+        "6ed7d1d": plain | {"qk_gain": 1.15, "short_window": common.round_up(math.ceil(context / 3), 128)},
         "a825e63": {},
     }
 
@@ -158,7 +149,7 @@ def _identify(today: Config, weights: Arrays, era: str | None) -> Config:
             config = replace(today, **eras[name])
             common.check_weights(config, weights)
             fitting[name] = config
-        except (ValueError, UserError) as error:
+        except ValueError as error:
             problem = f"it is no model of {f'the era {era}' if era else 'any era; taken for the latest'}: {error}"
     if not fitting:
         raise ValueError(problem)
@@ -174,7 +165,7 @@ def _identify(today: Config, weights: Arrays, era: str | None) -> Config:
 
 def _our_weights(today: Config, arrays: Arrays) -> Arrays:
     """Early models lack the residual scales and the vocabulary's padding. These values leave the logits as they are."""
-    ours = {their_name(name): name for name in shapes_of(today)}
+    ours = {their_name(name): name for name in specs_of(today)}
     weights = {} if "x0_lambdas" in arrays else {"resid_lambdas": np.ones(today.depth, np.float32)}
     for name, array in arrays.items():
         name = re.sub(r"^_orig_mod\.|\.weight$", "", name)
@@ -194,6 +185,7 @@ def main(argv: Sequence[str]) -> None:
     parser.flag("--tokenizer", Path, None, "a .tiktoken or .pkl file (default: tokenizer.pkl beside the model)")
     parser.flag("--era", str, None, "nanochat's commit (default: told from the arrays)", choices=_eras(0))
     args = parser.parse_args(argv)
+    common.start_jax()
     check_unedited()
 
     given = args.import_nanochat
@@ -208,7 +200,8 @@ def main(argv: Sequence[str]) -> None:
         arrays = dict(np.load(path)) if path.suffix.lower() == ".npz" else read_pt(path)
         path = model.with_name(model.stem.replace("model_", "meta_", 1) + ".json")
         meta = common.read_json(path)
-        sizes = {"window_pattern": "L"} | meta["model_config"]
+        sizes = meta["model_config"]
+        sizes["window_pattern"] = sizes.get("window_pattern", "L").upper()
         today = Config(*(sizes[name] for name in SIZES))
         path = model
         weights = _our_weights(today, arrays)
@@ -219,7 +212,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"the model has {config.vocab_size} tokens, but its tokenizer has {tokenizer.vocab_size}")
 
     base = common.Base(meta.get("total_batch_size") or 256 * config.context, common.Rates(), "crop")
-    run = {"stage": "import", "step": 0, "steps": 0, "recipe": {"the stage": "import"}, "code": ""}
+    run = {"stage": "import", "step": 0, "steps": 0, "recipe": {"the stage": "import"}}
     with common.lock_folder(args.out):
         for path in args.out.glob("[!.]*"):
             if path.name != "step_000000" or not args.overwrite:

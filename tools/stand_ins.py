@@ -7,7 +7,6 @@ import sys
 import jax
 from jax.experimental import topologies
 
-import common
 from common import UserError
 
 # How the chips of a slice lie, by the number in its name. For v5p that counts cores, two to a chip.
@@ -88,4 +87,5 @@ def _gpus(card: str, count: str) -> tuple:
             registers_per_core_limit: 65536 registers_per_block_limit: 65536 l2_cache_size: 52428800
         }}"""
     cards = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count or 1}")
-    return cards, common.gpu_share() * gib
+    share = os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.9)  # as `start_jax`
+    return cards, float(share) * gib
