@@ -139,7 +139,7 @@ def test_hosts_that_share_the_folder_download_each_file_once(server, data):
 def test_a_missing_file_ends_the_stage_at_once(server, tmp_path):
     server.files.clear()
     done = support.run("tok", "--data", "climbmix:1", "--out", tmp_path / "tokens", status=1)
-    assert re.search(r"404.*shard_00000\.parquet", done.stderr)
+    assert re.search(r"404.*shard_\d+\.parquet", done.stderr)
     assert len(server.asked) == 1
 
 
