@@ -51,7 +51,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from fractions import Fraction
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from time import monotonic
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
@@ -329,9 +329,8 @@ def plain_attention(q: Array, k: Array, v: Array, seen: Array) -> Array:
 def remember(cache: Arrays, name: str, x: Array, positions: Array) -> Array:
     """Write x (B, K, T, C) into a layer's cache, and return it with those of all earlier positions, (B, K, S, C)."""
     if name in cache:
-        B, K = x.shape[:2]
-        slots = jnp.arange(B)[:, None, None], jnp.arange(K)[:, None], positions[:, None]  # row, head, position
-        x = cache[name].at[slots].set(x, mode="drop")
+        rows, heads, _ = jnp.indices(x.shape[:3], sparse=True)
+        x = cache[name].at[rows, heads, positions[:, None]].set(x, mode="drop")
     cache[name] = x
     return x
 
@@ -384,12 +383,12 @@ def block(
 
 def locate(tokens: Array, past: tuple[Cache, Array] | None) -> Inputs:
     """Place `tokens` at the start of their rows, or after what a cache holds."""
-    positions = jnp.arange(tokens.shape[1])[None]
-    if not past:
-        return Inputs(tokens, jnp.pad(tokens[:, :-1], ((0, 0), (1, 0))), positions, tokens)
-    cache, start = past
-    rows, positions = jnp.arange(len(tokens))[:, None], positions + start[:, None]
-    history = cache.tokens.at[rows, positions].set(tokens, mode="drop")
+    rows, positions = jnp.indices(tokens.shape, sparse=True)
+    history = tokens
+    if past:
+        cache, start = past
+        positions += start[:, None]
+        history = cache.tokens.at[rows, positions].set(tokens, mode="drop")
     return Inputs(tokens, jnp.where(positions > 0, history[rows, positions - 1], 0), positions, history)
 
 
@@ -1607,34 +1606,6 @@ def advance(model: Model, cache: Cache, rows: Sequence[Continuation | None], ste
     return cache
 
 
-def stream(
-    model: Model, prompts: dict[int, list[int]], sampling: Sampling, samples: int = 1, burst: int = 4
-) -> Iterator[list[Reply]]:
-    """Continue one batch of prompts, `samples` times each, and yield all the replies as they grow.
-
-    A prompt's key and the seed fix its random numbers, so neither the batch nor the number of devices changes a reply.
-    All hosts call this together, and all get every reply.
-    """
-    config, _, devices, _ = model
-    rows = [Continuation(prompts[key], sampling, key, copy) for key in prompts for copy in range(samples)]
-    count = devices.count * _power_of_two(math.ceil(len(prompts) / devices.count))
-    slots = [*rows, *[None] * (count * samples - len(rows))]
-    cache, copies = fill_cache(model, list(prompts.values()), count), samples
-
-    def positions(row: Continuation) -> int:
-        """A CPU spends much of a batch's step on reading the cache, so there it starts small, and grows."""
-        grows = devices.on_cpu and len(slots) > devices.count
-        soon = max(32, len(row.reply.tokens) + burst) if grows else sampling.max_tokens
-        return len(row.prompt) + min(soon, sampling.max_tokens)
-
-    while running := [row for row in rows if not row.done]:
-        capacity = bucket(max(map(positions, running)))
-        if copies > 1 or capacity > cache.tokens.shape[1]:
-            cache, copies = widen(config, devices, {}, cache, copies=copies, capacity=capacity), 1
-        cache = advance(model, cache, slots, burst)
-        yield [row.reply for row in rows]
-
-
 def cache_room(config: Config, devices: Devices) -> int:
     """Bytes for a cache on each device: a third of what the weights leave, as growing one holds two for a moment.
 
@@ -1653,37 +1624,53 @@ def prompts_that_fit(config: Config, devices: Devices, room: int, length: int, s
     return devices.count * 2 ** int(math.log2(each))
 
 
-def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
-    """`samples` replies to each of any number of prompts, in batches whose cache fits in memory."""
+_BURST = 16  # steps
+
+
+def _complete(model: Model, groups: list[list[Continuation]], give_up: threading.Event) -> int:
+    """Decode one batch to its end. The rows of a group share a prompt, which is run once."""
     config, _, devices, _ = model
-    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # like lengths waste less
+    rows, copies = [*chain(*groups)], len(groups[0])
+    count = devices.count * _power_of_two(math.ceil(len(groups) / devices.count))
+    slots = rows + [None] * (count * copies - len(rows))
+    cache = fill_cache(model, [group[0].prompt for group in groups], count)
+    # A CPU spends much of a batch's step on reading the cache, so there it starts small, and grows.
+    grows = devices.on_cpu and len(slots) > devices.count
+    while (running := [row for row in rows if not row.done]) and not give_up.is_set():
+        soon = max(32, *(len(row.reply.tokens) + _BURST for row in running)) if grows else sys.maxsize
+        capacity = bucket(max(len(row.prompt) + min(soon, row.sampling.max_tokens) for row in running))
+        if copies > 1 or capacity > cache.tokens.shape[1]:
+            cache, copies = widen(config, devices, {}, cache, copies=copies, capacity=capacity), 1
+        cache = advance(model, cache, slots, _BURST)
+    return len(groups)
+
+
+def generate(model: Model, prompts: Sequence[list[int]], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
+    """`samples` replies to each of any number of prompts, in batches whose cache fits in memory.
+
+    A prompt's place and the seed fix its random numbers, so neither the batch nor the devices change a reply.
+    All hosts call this together, and all get every reply.
+    """
+    config, _, devices, _ = model
+    groups = [
+        [Continuation(prompt, sampling, at, copy) for copy in range(samples)] for at, prompt in enumerate(prompts)
+    ]
+    waiting = sorted(groups, key=lambda group: -len(group[0].prompt))  # like lengths waste less
     room = cache_room(config, devices)
     if devices.on_cpu:  # a step reads the weights and the cache, so past twice the weights' size it gains little speed
         room = min(room, max(2**25, 8 * count_params(config)))
-    batches = []
-    while order:
-        size = prompts_that_fit(config, devices, room, len(prompts[order[0]]) + sampling.max_tokens, samples)
-        batches.append(order[:size])
-        del order[:size]
-
-    results: dict[int, list[Reply]] = {}
-    give_up = threading.Event()
-
-    def finish(batch: list[int]) -> int:
-        for replies in stream(model, {index: prompts[index] for index in batch}, sampling, samples, burst=16):
-            results.update({index: replies[at * samples : (at + 1) * samples] for at, index in enumerate(batch)})
-            if give_up.is_set():
-                break
-        return len(batch)
-
+    batches, give_up = [], threading.Event()
+    while waiting:
+        size = prompts_that_fit(config, devices, room, len(waiting[0][0].prompt) + sampling.max_tokens, samples)
+        batches.append(waiting[:size])
+        del waiting[:size]
     # Most of a step on a CPU uses one core, so two batches run at a time.
-    with progress(total=len(prompts), desc="generating", leave=False, delay=2) as bar, ThreadPoolExecutor(2) as pool:
-        try:
-            for count in (pool.map if devices.on_cpu and devices.count == 1 else map)(finish, batches):
-                bar.update(count)
-        finally:
-            give_up.set()  # or Ctrl-C would wait for whole batches
-    return [results[index] for index in range(len(prompts))]
+    with ThreadPoolExecutor(2) as pool, ExitStack() as on_exit:
+        on_exit.callback(give_up.set)  # or Ctrl-C would wait for whole batches
+        each = pool.map if devices.on_cpu and devices.count == 1 else map
+        done = each(partial(_complete, model, give_up=give_up), batches)
+        list(progress(done, total=len(batches), desc="generating", leave=False, delay=2))
+    return [[row.reply for row in group] for group in groups]
 
 
 def samples(model: Model, prompts: Sequence[list[int]]) -> list[str]:
@@ -1998,23 +1985,15 @@ def _row_length(row: Row) -> int:
 
 
 def make_batch(devices: Devices, rows: Sequence[Row], shape: tuple[int, int]) -> Batch:
-    """Rows of up to T + 1 tokens, padded to `shape`. A host reads only the rows that its own devices take."""
-
-    @functools.cache
-    def fill(wanted: range) -> tuple[np.ndarray, ...]:
-        size = (len(wanted), shape[1] + 1)
-        tokens, trained, weights = np.zeros(size, np.int32), np.zeros(size, bool), np.zeros(size, np.float32)
-        for index, row in enumerate(rows[wanted.start : wanted.stop]):
-            end = 0
-            for example in row:
-                at = index, slice(end, end := end + len(example.tokens))
-                tokens[at], trained[at], weights[at] = example
-        return tokens[:, :-1], np.where(trained, tokens, -1)[:, 1:], (weights * trained)[:, 1:]
-
-    def shard(field: int, index: Any) -> np.ndarray:
-        return fill(range(shape[0])[index[0]])[field]
-
-    return Batch(*(jax.make_array_from_callback(shape, devices.sharding(AXIS), partial(shard, at)) for at in range(3)))
+    """Rows of up to T + 1 tokens, padded to `shape`."""
+    tokens, trained, weights = (np.zeros((shape[0], shape[1] + 1), kind) for kind in ("int32", "bool", "float32"))
+    for index, row in enumerate(rows):
+        end = 0
+        for example in row:
+            at = index, slice(end, end := end + len(example.tokens))
+            tokens[at], trained[at], weights[at] = example
+    targets = np.where(trained, tokens, -1)
+    return Batch(*split_rows(devices, tokens[:, :-1], targets[:, 1:], (weights * trained)[:, 1:]))
 
 
 def shuffled(items: Sequence[_T], seed: int) -> list[_T]:
@@ -2513,6 +2492,7 @@ class Run(ExitStack):
         self._bar = progress(total=run["steps"], initial=self.step, desc=run["stage"], bar_format=look)
         with _deferred_signals() as self._signals, self._bar:
             yield from range(self.step, run["steps"])
+            self._saving.result()
         self._stop_if(on_any_host(bool(self._signals))[0])  # one may have come during the last save
 
     def record(self, state: State, loss: Array | Arrays, **metrics: float) -> None:
@@ -2927,7 +2907,7 @@ def fit_to(context: int, conversation: Example, end_token: int) -> list[Example]
 def render_all(conversations: Sequence[Conversation], tokenizer: Tokenizer, context: int, name: str) -> list[Example]:
     """The tokens of conversations, fitted to the context."""
     groups = (conversations[first : first + 256] for first in range(0, len(conversations), 256))
-    wholes = list(itertools.chain(*parallel_map(lambda rows: [tokenizer.render(row.messages) for row in rows], groups)))
+    wholes = list(chain(*parallel_map(lambda rows: [tokenizer.render(row.messages) for row in rows], groups)))
     examples = [example for whole in wholes for example in fit_to(context, whole, tokenizer.special.assistant_end)]
     if not examples:
         raise UserError(f"no {name} conversation reaches a reply within the context of {context} tokens")
