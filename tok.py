@@ -65,14 +65,15 @@ def main(argv: Sequence[str]) -> None:
         "--portable": args.portable,
         "--no-keep-marks": args.keep_marks is False,
     }
-    manifest = work = {"recipe": recipe, "code": common.code_fingerprint()}
+    work = {"recipe": recipe, "code": common.code_fingerprint()}
+    manifest: dict = {}
     if earlier and common.is_same_work(args.out, "tok", earlier, work, args.overwrite):
         tokenizer, manifest = common.load_tokenizer(args.out), earlier
+        work["recipe"] = earlier["recipe"]
         # This needs no lock and no write access, so that all the hosts of a run can pass through at once.
         with suppress(UserError):  # which says that it is unfinished or damaged
-            for split in "train", "val":
-                common.Corpus(args.out, split)
-            return log(f"tok: {args.out} is finished; nothing to do")
+            if all(common.Corpus(args.out, split).files for split in ("train", "val")):
+                return log(f"tok: {args.out} is finished; nothing to do")
 
     with common.lock_folder(args.out):
         started = time.monotonic() - manifest.get("seconds", 0)
@@ -85,9 +86,25 @@ def main(argv: Sequence[str]) -> None:
             words = count_words(_training_text(read_train, args.max_chars), args.pattern)
             tokenizer = Tokenizer(learn_merges(words, args.vocab_size - len(common.Special._fields)), args.pattern)
         # Other code may read other documents, so of its work only the tokenizer is kept.
-        if manifest is work or manifest["code"] != work["code"]:
-            manifest |= _start_folder(args.out, tokenizer)
-        _write_shards(args.out, manifest, {"train": read_train(), "val": val_texts}, tokenizer, started)
+        if manifest.get("code") != work["code"]:
+            manifest = work | _start_folder(args.out, tokenizer)
+
+        # Write the shards that are missing. The manifest is progress.json until all are there.
+        progress, dtype = args.out / "progress.json", manifest["dtype"]
+        for split, documents in ("train", read_train()), ("val", val_texts):
+            for index, texts in enumerate(_groups(documents, _SHARD_CHARS)):
+                stem = args.out / f"{split}_{index:05d}"
+                with suppress(UserError, IndexError):
+                    common.read_shard(stem, manifest[split][index], dtype)
+                    continue
+                manifest[split][index : index + 1] = [_write_shard(stem, texts, tokenizer, dtype)]
+                manifest["seconds"] = time.monotonic() - started
+                common.write_json(progress, manifest)
+        shards = manifest["train"] + manifest["val"]
+        ratio = sum(shard["bytes"] for shard in shards) / sum(shard["tokens"] - shard["documents"] for shard in shards)
+        common.write_json(progress, manifest | {"bytes_per_token": ratio})
+        progress.replace(args.out / "tokens.json")
+    log(f"tok: {ratio:.2f} bytes per token with {tokenizer.vocab_size:,} tokens; the files are in {args.out}")
 
 
 # ---- Documents
@@ -100,24 +117,26 @@ def _read(args: Namespace, parts: list[_Part]) -> Iterator[str]:
 
 def _documents(args: Namespace, file: Path) -> Iterator[str]:
     if common.has_tool("convert") or args.separator:
-        with common.feeder("convert", f"reading {file} with --separator") as convert:
+        with common.feeder("convert", "--separator") as convert:
             yield from convert.documents(file, args.text_column, args.separator)
         return
     try:
         records = common.read_jsonl(file) if file.suffix == ".jsonl" else [(file, file.read_text("utf-8-sig"))]
+        for where, record in records:
+            text = record.get(args.text_column) if isinstance(record, dict) else record
+            if not isinstance(text, str):
+                raise UserError(f"{where}: no text under {args.text_column!r}; name its field with --text-column")
+            text.encode()  # JSON can hold half of a character
+            yield from (piece.strip("\r\n") for piece in text.split("<|endoftext|>") if piece.strip())
     except UnicodeError:
         raise UserError(f"{file} is not UTF-8 text; save the file as UTF-8") from None
-    for where, record in records:
-        text = record.get(args.text_column) if isinstance(record, dict) else record
-        if not isinstance(text, str):
-            raise UserError(f"{where}: no text under {args.text_column!r}; name its field with --text-column")
-        yield from (piece.strip("\r\n") for piece in text.split("<|endoftext|>") if piece.strip())
 
 
 def _passages(text: str, size: int) -> list[str]:
-    """Cut text into pieces of at most `size` characters: after a line if it can be, or else before a space."""
-    most = f".{{{size // 2 + 1},{size}}}"
-    return re.findall(rf"(?s).{{1,{size}}}\Z|{most}(?<=\n)|{most}(?= )|{most}", text)
+    """Cut text into pieces of up to about `size` characters. A longer line is cut the same way wherever it stands."""
+    most = f"{{1,{size}}}"
+    # The rest of a line that was cut, the rest of the text, whole lines, whole words, or else whatever fits.
+    return re.findall(rf"(?s)(?<=[^\n])[^\n]{most}\n|.{most}\Z|.{most}(?<=\n)|.{most}(?= )|.{most}", text)
 
 
 def _groups(texts: Iterable[str], chars: int) -> Iterator[Iterator[str]]:
@@ -229,9 +248,7 @@ def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
         rng, least = random.Random(0), 1
         while len(" ".join(words).encode()) > _MAX_WORD_BYTES:
             least *= 2
-            words = Counter(
-                {word: max(n, least) for word, n in words.items() if n >= least or rng.random() < n / least}
-            )
+            words = Counter({word: max(count, least) for word, count in words.items() if rng.random() < count / least})
     return words
 
 
@@ -241,7 +258,7 @@ def learn_merges(words: Counter[str], size: int) -> list[bytes]:
     least = sum(len(word.encode()) * count for word, count in words.items()) // (400 * size)
     gc.disable()  # it would scan millions of lists that hold only numbers, again and again
     try:
-        while len(pieces := _merge(words, size, least)) < size and least > 1:
+        while len(pieces := _merge(words, size, least)) < size and least:
             least //= 8
     finally:
         gc.enable()
@@ -249,7 +266,7 @@ def learn_merges(words: Counter[str], size: int) -> list[bytes]:
 
 
 def _merge(words: Counter[str], size: int, least: int) -> list[bytes]:
-    """`learn_merges`, as far as the pairs occur `least` times.
+    """`learn_merges`, as far as the pairs occur more than `least` times.
 
     All distinct words lie in one list, with a slot for each byte and -1 between words. A token's first and last slots
     hold its rank, so both neighbours are one step away, and a merge touches only the places where its pair occurs.
@@ -263,7 +280,7 @@ def _merge(words: Counter[str], size: int, least: int) -> list[bytes]:
 
     def enqueue(found: dict) -> None:
         for pair, places in found.items():
-            if (count := sum(map(weight_at, places))) >= least and places and -1 not in pair:
+            if (count := sum(map(weight_at, places))) > least and -1 not in pair:
                 heapq.heappush(heap, (-count, pair, array("i", places)))  # a tenth the size of a list
 
     born: defaultdict = defaultdict(lambda: array("i"))
@@ -303,32 +320,12 @@ def _start_folder(folder: Path, tokenizer: Tokenizer) -> dict:
         file.write(tokenizer.serialize())
     return {
         "format": common.TOKENS_FORMAT,
-        "code": common.code_fingerprint(),
         "tokenizer": tokenizer.fingerprint,
         "vocab_size": tokenizer.vocab_size,
         "dtype": "<u2" if tokenizer.vocab_size <= 2**16 else "<u4",
         "train": [],
         "val": [],
     }
-
-
-def _write_shards(folder: Path, manifest: dict, splits: dict, tokenizer: Tokenizer, started: float) -> None:
-    """Write the shards that are missing. The manifest is progress.json until all are there, and then tokens.json."""
-    progress = folder / "progress.json"
-    for split, documents in splits.items():
-        shards = manifest[split]
-        for index, texts in enumerate(_groups(documents, _SHARD_CHARS)):
-            if index >= len(shards) or not common.shard_is_whole(folder, shards[index], manifest["dtype"]):
-                shard = _write_shard(folder / f"{split}_{index:05d}", texts, tokenizer, manifest["dtype"])
-                shards[index : index + 1] = [shard]
-                manifest["seconds"] = time.monotonic() - started
-                common.write_json(progress, manifest)
-                log("{name}: {documents:,} documents, {tokens:,} tokens".format_map(shard))
-    shards = manifest["train"] + manifest["val"]
-    ratio = sum(shard["bytes"] for shard in shards) / sum(shard["tokens"] - shard["documents"] for shard in shards)
-    common.write_json(progress, manifest | {"bytes_per_token": ratio})
-    progress.replace(folder / "tokens.json")
-    log(f"tok: {ratio:.2f} bytes per token with {tokenizer.vocab_size:,} tokens; the files are in {folder}")
 
 
 def _write_shard(stem: Path, texts: Iterable[str], tokenizer: Tokenizer, dtype: str) -> dict:
@@ -349,6 +346,7 @@ def _write_shard(stem: Path, texts: Iterable[str], tokenizer: Tokenizer, dtype: 
             crc = zlib.crc32(tokens, crc)
     with common.write_atomically(stem.with_suffix(".lengths")) as file:
         file.write(np.array(lengths, "<u4").data)
+    log(f"{stem.name}: {len(lengths):,} documents, {sum(lengths):,} tokens")
     return {"name": stem.name, "tokens": sum(lengths), "documents": len(lengths), "bytes": size, "crc32": crc}
 
 
@@ -418,8 +416,7 @@ def _parse_args(argv: Sequence[str]) -> Namespace:
     flag("--text-column", str.lower, "text", "the field that holds the text in JSON, CSV and Parquet")
     flag("--extensions", str.lower, [], "read only a folder's files that end so, as in .py .c; any is text", nargs="+")
     flag("--separator", str, None, "a document ends at this text, which is dropped, as it does at <|endoftext|>")
-    about = "keep combining marks in their words (the default), or end a word at each as nanochat does"
-    parser.add_argument("--keep-marks", action=BooleanOptionalAction, help=about)
+    parser.add_argument("--keep-marks", action=BooleanOptionalAction, help="in their words (default), unlike nanochat")
     parser.switch("--portable", "split numbers into single digits and words at marks, as llama.cpp needs")
     parser.switch("--overwrite", "replace what --out holds, if it was made with other flags, text or code")
     args = parser.parse_args(argv)
