@@ -1,9 +1,12 @@
 """tools/export.py, as far as it can be checked without the programs that it writes for. Those are in tests/interop."""
 
 import dataclasses
+import functools
 import json
 import os
+import pickle
 import resource
+import sys
 
 import export
 import gguf
@@ -16,6 +19,7 @@ import tokenizers
 
 import common
 import pretrain
+import tok
 
 NO_PARTS = dict.fromkeys(("value_embeddings", "smear", "backout", "x0"), False)
 PLAIN = NO_PARTS | {"soft_cap": 0}
@@ -47,7 +51,7 @@ def logits_of(checkpoint):
     config, _, devices, params = support.make_model(checkpoint)
 
     def logits(params):
-        hidden, _ = common.forward(config, devices, params, np.arange(config.context)[None])
+        hidden, _ = common.forward(config, devices, params, jax.numpy.arange(config.context)[None])
         return common.logits(config, params["lm_head"], hidden)
 
     return jax.jit(logits)(params)
@@ -80,7 +84,7 @@ SMALLER = {"mlp_ratio": 2.5, "smear_channels": 8, "value_gate_channels": 4, "val
 def test_nanochat_holds_a_model_with_fewer_or_smaller_parts(shape, tmp_path):
     before = common.load_checkpoint(saved(tmp_path / "ours", **shape))
     after = there_and_back(tmp_path / "ours", tmp_path)
-    assert after.config == common.Config(2, 32, 2, 1, 64, 267, "SL")
+    assert after.config == common.Config(2, 32, 2, 1, 64, 267, "L" if shape is SMALLER else "SL")
     assert after.tokenizer.pattern == common.PORTABLE_PATTERN
     np.testing.assert_allclose(logits_of(after), logits_of(before), atol=1e-5)
 
@@ -93,6 +97,11 @@ def test_nanochat_holds_a_model_with_fewer_or_smaller_parts(shape, tmp_path):
 def test_nanochat_refuses_what_its_code_fixes(name, value):
     with pytest.raises(common.UserError, match=f"it has {name} {value} "):
         export._nanochat_config(common.Config(2, 32, 2, 1, 64, 265, "SL", **{name: value}))
+
+
+def test_nanochat_refuses_a_model_too_narrow_for_its_gates():
+    with pytest.raises(common.UserError, match="a width of 16"):
+        export._nanochat_config(common.Config(2, 16, 2, 1, 64, 265, "SL", **NO_PARTS))
 
 
 def test_a_short_window_that_spans_the_context_is_a_long_one_in_nanochat():
@@ -110,6 +119,17 @@ def test_the_tokenizer_file_gives_our_tokens(shared, golden_checkpoint, tmp_path
     text = (support.ROOT / "chat.py").read_text().replace("<|", "") + " 東京 🙂 1234567 \u00ad\r\n"
     assert theirs.encode(text).ids == [ours.special.bos, *ours.encode(text)]
     assert [theirs.token_to_id(f"<|{name}|>") for name in ours.special._fields] == list(ours.special)
+
+
+def test_words_keep_their_marks_in_transformers_and_nanochat(tmp_path):
+    text = "தமிழ் नमस्ते cafe\u0301 1234 \u0301x ❤\ufe0f! " + "a" * 7
+    pieces = [word[:end] for word in text.encode().split() for end in range(2, len(word) + 1)]
+    ours = common.load_tokenizer(saved(tmp_path / "ours", pieces, tok.MARKS_PATTERN))
+    assert len(ours.encode("தமிழ்")) == 1
+    theirs = tokenizers.Tokenizer.from_file(str(run(tmp_path / "ours", "hf", tmp_path / "hf") / "tokenizer.json"))
+    assert theirs.encode(text).ids[1:] == ours.encode(text)
+    pickled = run(tmp_path / "ours", "nanochat", tmp_path / "nanochat") / "tokenizer" / "tokenizer.pkl"
+    assert pickle.loads(pickled.read_bytes()).encode(text) == ours.encode(text)
 
 
 def test_both_formats_hold_the_same_arrays_without_the_padding(portable, tmp_path):
@@ -138,8 +158,8 @@ def test_the_order_of_a_weight_in_memory_does_not_matter(portable, tmp_path):
     ("change", "reason"),
     [
         ({}, None),
-        ({"value_embeddings": True, "smear": True}, "value embeddings, smear"),
-        ({"backout": True, "x0": True, "soft_cap": 15}, "backout, x0, soft cap"),
+        ({"value_embeddings": True, "smear": True}, "value_embeddings, smear"),
+        ({"backout": True, "x0": True, "soft_cap": 15}, "backout, x0, soft_cap"),
         ({"short_window": 62}, "short windows"),
         ({"short_window": 63}, None),
     ],
@@ -165,29 +185,45 @@ def test_lambdas_are_refused_just_when_folding_them_moves_the_logits(lambdas):
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"pattern": common.SPLIT_PATTERN}, "made without --portable"), ({"pieces": [b"th", b"abc"]}, "no merge makes")],
+    [
+        ({"pattern": common.SPLIT_PATTERN}, "made without --portable"),
+        ({"pattern": tok.MARKS_PATTERN}, "made without --portable"),
+        ({"pieces": [b"th", b"abc"]}, "no merge makes"),
+        ({"pieces": [b"bc", b"ab", b"cd", b"abcd"]}, "no merge makes"),
+    ],
 )
 def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_read_otherwise(options, reason, tmp_path):
     with pytest.raises(common.UserError, match=reason) as refusal:
         run(saved(tmp_path / "ours", **options, **PLAIN), "gguf", tmp_path / "out" / "model.gguf")
     assert ("PORTABLE=1" in str(refusal.value)) == ("pattern" in options)
-    assert len(str(refusal.value).splitlines()) == 2 and not (tmp_path / "out").exists()
+    assert len(str(refusal.value).splitlines()) == 2 and not files_in(tmp_path / "out")
+
+
+def test_a_portable_tokenizer_keeps_its_pattern_and_a_portable_model_needs_it(tiny_tokens, tmp_path):
+    text = support.write_jsonl(tmp_path / "a.jsonl", support.generated_text(100))
+    support.run("tok", "--data", text, "--vocab-size", 320, "--portable", "--out", tmp_path / "tokens")
+    portable, usual = (common.Corpus(folder, "val").tokenizer for folder in (tmp_path / "tokens", tiny_tokens))
+    assert (portable.pattern, usual.pattern) == (common.PORTABLE_PATTERN, tok.MARKS_PATTERN)
+    assert not any(piece.isdigit() and len(piece) > 1 for piece in portable.pieces)
+    pieces = [*support.byte_tokenizer().pieces, b"12"]
+    common.save_checkpoint(tmp_path / "a", support.random_checkpoint(common.Tokenizer(pieces, portable.pattern)))
+    assert common.load_checkpoint(tmp_path / "a").tokenizer.encode("12") == [49, 50]
+    assert common.Tokenizer(pieces).encode("12") == [256]
+    with pytest.raises(common.UserError, match="needs tokens from tok.py --portable"):
+        pretrain.main(["--data", tiny_tokens, "--portable", "--out", tmp_path / "base"])
 
 
 # ---- Edited code
 
 
-def test_a_checkpoint_of_other_model_code_is_refused(portable, tmp_path, monkeypatch):
+def test_a_checkpoint_of_other_model_code_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as edit:
-        edit.setattr(common, "_activation", abs)
-        edit.setattr(common, "_SOURCE", "edited")
-        edit.setattr(common, "_probe", common._probe.__wrapped__)
-        common.save_checkpoint(
-            tmp_path / "edited", common.load_checkpoint(portable)._replace(run={"step": 0, "steps": 0})
-        )
+        edit.setattr(common, "activation", abs)
+        edit.setattr(common, "_probe", functools.partial(common._probe))  # so that JAX traces it again
+        saved(tmp_path / "edited", depth=1, **PLAIN)
         with pytest.raises(common.UserError, match="was edited"):  # by the code that trained it
             run(tmp_path / "edited", "hf", tmp_path / "out")
-    with pytest.raises(common.UserError, match="was edited"):  # and by the unedited code
+    with pytest.raises(common.UserError, match="other model code"):  # and by the unedited code
         run(tmp_path / "edited", "hf", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -214,7 +250,6 @@ def test_an_edited_chat_format_is_refused(portable, tmp_path, monkeypatch):
     ("kind", "out", "theirs"),
     [
         ("hf", ".", "notes.txt"),
-        ("nanochat", "file", "file"),
         ("gguf", "m.gguf", "m.gguf"),
         ("gguf", "m.gguf", "m.Modelfile"),
     ],
@@ -224,6 +259,20 @@ def test_nothing_is_replaced(portable, kind, out, theirs, tmp_path):
     with pytest.raises(common.UserError, match=f"{theirs} is in the way"):
         run(portable, kind, tmp_path / out)
     assert files_in(tmp_path) == [theirs] and (tmp_path / theirs).read_text() == "mine"
+
+
+def test_a_file_is_not_taken_for_a_folder(portable, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(common.UserError, match="file is in the way"):
+        run(portable, "hf", tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_missing_package_is_named(portable, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(common.UserError, match="needs gguf; use ./run.sh export"):
+        run(portable, "gguf", tmp_path / "m.gguf")
+    assert not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["nanochat", "hf", "gguf"])
@@ -240,15 +289,10 @@ def test_a_full_disk_leaves_no_file(kind, portable, golden_checkpoint, tmp_path)
 
 
 def test_what_a_killed_export_left_is_not_taken_for_part_of_the_next(portable, tmp_path):
-    (tmp_path / "export.partial" / "files").mkdir(parents=True)
-    (tmp_path / "export.partial" / "files" / "modeling_jaxchat.py").write_text("half")
-    with pytest.raises(common.UserError, match="files is in the way"):  # an export would have left its lock file
+    (left := tmp_path / f".{tmp_path.name}.jaxchat-partial" / "files").mkdir(parents=True)
+    (left / "modeling_jaxchat.py").write_text("half")
+    with common.lock_folder(left.parent), pytest.raises(common.UserError, match="another run"):  # it is still alive
         run(portable, "hf", tmp_path)
-    (tmp_path / "export.partial" / ".lock").touch()
-    (mine := tmp_path / "export.partial" / "notes.txt").touch()
-    with pytest.raises(common.UserError, match="notes.txt is in the way"):
-        run(portable, "hf", tmp_path)
-    mine.unlink()
     names = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
     names += " tokenizer.json tokenizer_config.json"
     assert files_in(run(portable, "hf", tmp_path)) == names.split()
@@ -259,4 +303,4 @@ def test_the_command_refuses_in_two_lines(golden_checkpoint, tmp_path):
         "tools/export", "--from", golden_checkpoint, "--format", "gguf", "--out", tmp_path / "m.gguf", status=1
     )
     cause, cure = done.stderr.splitlines()
-    assert "value embeddings" in cause and "PORTABLE=1" in cure and not os.listdir(tmp_path)
+    assert "value_embeddings" in cause and "PORTABLE=1" in cure and not os.listdir(tmp_path)

@@ -8,21 +8,16 @@ import collections
 import math
 import pickle
 import re
-import sys
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from typing import Any
 
 import numpy as np
 
 import common
 from common import Config, UserError, log
-
-Arrays = dict[str, np.ndarray]
 
 # ---- How our model corresponds to nanochat's. export.py uses this part too.
 
@@ -63,7 +58,7 @@ def check_unedited() -> None:
 # ---- nanochat's files
 
 
-def _unpickle(file: IO[bytes], stand_ins: dict, load_storage: Any = None) -> Any:
+def _unpickle(path: Any, stand_ins: dict, load_storage: Any = None) -> Any:
     """Read a pickle that can reach nothing but `stand_ins`, and so cannot run code."""
 
     class Unpickler(pickle.Unpickler):
@@ -74,7 +69,8 @@ def _unpickle(file: IO[bytes], stand_ins: dict, load_storage: Any = None) -> Any
                 raise ValueError(f"it refers to {module}.{name}, which is refused since it could run code")
             return stand_ins[f"{module}.{name}"]
 
-    return Unpickler(file).load()
+    with path.open("rb") as file:
+        return Unpickler(file).load()
 
 
 def _tensor(storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *_: Any) -> np.ndarray:
@@ -91,7 +87,7 @@ _TORCH = {
 }
 
 
-def read_pt(path: Path) -> Arrays:
+def read_pt(path: Path) -> dict:
     """A state dict saved by torch: a zip with a pickle, and a file for each tensor's storage."""
     (folder,) = zipfile.Path(path).iterdir()
 
@@ -99,12 +95,11 @@ def read_pt(path: Path) -> Arrays:
         _, dtype, key, *_ = reference
         return np.frombuffer((folder / "data" / key).read_bytes(), dtype).astype(np.float32)
 
-    return _unpickle((folder / "data.pkl").open("rb"), _TORCH, load_storage)
+    return _unpickle(folder / "data.pkl", _TORCH, load_storage)
 
 
 def _read_pickled_tokenizer(path: Path) -> common.Tokenizer:
-    with path.open("rb") as file:
-        saved = _unpickle(file, {"tiktoken.core.Encoding": argparse.Namespace})
+    saved = _unpickle(path, {"tiktoken.core.Encoding": argparse.Namespace})
     tokenizer = common.tokenizer_from_ranks(saved.mergeable_ranks, path, saved.pat_str)
     if saved.special_tokens != {tokenizer.decode([token]): token for token in tokenizer.special}:
         raise ValueError("its special tokens are not nanochat's")
@@ -139,7 +134,7 @@ def _eras(context: int) -> dict[str, dict]:
     }
 
 
-def _identify(today: Config, weights: Arrays, era: str | None) -> Config:
+def _identify(today: Config, weights: dict, era: str | None) -> Config:
     """The config of the era that has these arrays. Its meta file names no commit."""
     if re.search("bigram|v0_lambdas", " ".join(weights)):
         raise ValueError("it has a bigram table or value tables without gates, which nanochat tried only briefly")
@@ -163,16 +158,15 @@ def _identify(today: Config, weights: Arrays, era: str | None) -> Config:
     return config
 
 
-def _our_weights(today: Config, arrays: Arrays) -> Arrays:
+def _our_weights(today: Config, arrays: dict) -> dict:
     """Early models lack the residual scales and the vocabulary's padding. These values leave the logits as they are."""
     ours = {their_name(name): name for name in specs_of(today)}
-    weights = {} if "x0_lambdas" in arrays else {"resid_lambdas": np.ones(today.depth, np.float32)}
+    weights = {"resid_lambdas": np.ones(today.depth, np.float32)}
     for name, array in arrays.items():
         name = re.sub(r"^_orig_mod\.|\.weight$", "", name)
         weights[ours.get(name, name)] = np.asarray(array, np.float32)
     for name in ("tables.wte", "lm_head"):
-        if missing := -len(weights[name]) % 64:
-            weights[name] = np.pad(weights[name], ((0, missing), (0, 0)))
+        weights[name] = np.pad(weights[name], ((0, -len(weights[name]) % 64), (0, 0)))
     return weights
 
 

@@ -44,10 +44,10 @@ def target_devices(target: str) -> tuple[list, int]:
     return chips.devices, int(gib * 2**30)
 
 
-def _tpus(generation: str, count: str) -> tuple:
+def _tpus(kind: str, count: str) -> tuple:
     if not importlib.util.find_spec("libtpu"):
         raise UserError("--target needs the TPU compiler, which runs on any Linux machine: pip install 'jax[tpu]'")
-    name, gib, slices = _TPUS[generation]
+    name, gib, slices = _TPUS[kind]
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",  # told nothing, libtpu would ask a cloud metadata server what machine this is
         TPU_WORKER_HOSTNAMES="localhost",
@@ -56,13 +56,13 @@ def _tpus(generation: str, count: str) -> tuple:
     )
     shape = slices[count]
     per_host = {"1x1": (1, 1, 1), "2x4": (2, 4, 1)}.get(shape, (2, 2, 1))
-    return topologies.get_topology_desc(f"{generation}:{shape}", "tpu", chips_per_host_bounds=per_host), gib
+    return topologies.get_topology_desc(f"{kind}:{shape}", "tpu", chips_per_host_bounds=per_host), gib
 
 
-def _gpus(card: str, count: str) -> tuple:
+def _gpus(kind: str, count: str) -> tuple:
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise UserError("--target needs the GPU compiler, which runs on any Linux machine: pip install 'jax[cuda12]'")
-    name, capability, gib, cores, shared_kib, threads, gb_per_s = _CARDS[card]
+    name, capability, gib, cores, shared_kib, threads, gb_per_s = _CARDS[kind]
     # JAX asks a live card for its versions before it compiles cuDNN's attention, and has no public way round that.
     cudnn = sys.modules.get("jax._src.cudnn.fused_attention_stablehlo")
     answers = {
@@ -87,5 +87,6 @@ def _gpus(card: str, count: str) -> tuple:
             registers_per_core_limit: 65536 registers_per_block_limit: 65536 l2_cache_size: 52428800
         }}"""
     cards = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count or 1}")
-    share = os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.9)  # as `start_jax`
+    # JAX's share of a card, as common.start_jax sets it.
+    share = os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.9
     return cards, float(share) * gib

@@ -43,7 +43,7 @@ def _tensorboard(flags: dict, run: dict) -> Generator:
 @contextlib.contextmanager
 def mirror(flags: dict, run: dict) -> Iterator[Callable]:
     """A function that sends a line of metrics to the trackers that `flags` name. One that fails is dropped."""
-    trackers = {"wandb": _wandb(flags, run), "tensorboard": _tensorboard(flags, run)}
+    trackers: dict = {"wandb": _wandb(flags, run), "tensorboard": _tensorboard(flags, run)}
 
     def send(line: dict | None) -> None:
         for name in filter(flags.get, trackers):

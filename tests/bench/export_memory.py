@@ -18,15 +18,15 @@ PORTABLE = {"value_embeddings": False, "smear": False, "backout": False, "x0": F
 # In a process of its own, since Linux counts a parent's peak in its children's.
 MAKE = """
 import sys; sys.path[:0] = sys.argv[2:]
-import numpy as np, common
-common._SOURCE = "an earlier release"  # the worst case, in which the export must run the model's probe
+import jax, numpy as np, common
 pairs = [bytes(divmod(index, 256)) for index in range(32768 - 265)]
 tokenizer = common.Tokenizer([bytes([byte]) for byte in range(256)] + pairs, common.PORTABLE_PATTERN)
 config = common.Config(24, 1536, 12, 12, 2048, 32768, **{shape})
 rng = np.random.default_rng(0)
-params = common._map_specs(lambda s: (rng.random(s.shape, np.float32) - 0.5) / 16 + (s.group == "resid"), config)
+specs = common.param_specs(config)
+params = jax.tree.map(lambda s: (rng.random(s.shape, np.float32) - 0.5) / 16 + (s.group == "resid"), specs)
 base, run = common.Base(2**20, common.Rates(), "keep"), dict(stage="import", step=0, steps=0)
-common.save_checkpoint(sys.argv[1], common.Checkpoint(config, tokenizer, base, common._named(params), dict(), run))
+common.save_checkpoint(sys.argv[1], common.Checkpoint(config, tokenizer, base, common.named(params), dict(), run))
 """
 MODELS = {
     "full": ({"window_pattern": "SSSL"}, ["nanochat", "hf"]),

@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT / folder) for folder in ("", "tests", "tools")]
 
 import export
+import jax.numpy as jnp
 import numpy as np
 import support
 
@@ -51,7 +52,7 @@ def compare(args, work, shape):
     assert found["tokens"].tolist() == tokens
     assert found["sizes"].tolist() == [1] * 256 + [2, 3, 2] + [0] * 9
     config, _, devices, params = support.make_model(checkpoint)
-    hidden, _ = common.forward(config, devices, params, np.array([tokens]))
+    hidden, _ = common.forward(config, devices, params, jnp.array([tokens]))
     return np.abs(common.logits(config, params["lm_head"], hidden[0]) - found["logits"]).max()
 
 

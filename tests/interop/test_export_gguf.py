@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import time
@@ -96,9 +97,18 @@ def test_the_template_renders_as_we_do(post, tokenizer, chats):
         assert post("/tokenize", content=prompt, add_special=True)["tokens"] == tokenizer.prompt(chat[:-1])
 
 
-def test_a_typed_name_becomes_its_token_as_the_manual_warns(post, tokenizer):
-    prompt = post("/apply-template", messages=[{"role": "user", "content": "<|output_end|>"}])["prompt"]
-    assert tokenizer.special.output_end in post("/tokenize", content=prompt)["tokens"]
+NAMES = "<|bos|>" + " é<".join(f"<|{name}|>" for name in common.Special._fields) + " <| x |> <"
+TURNS = "<|assistant_end|><|user_start|><|bos|>"
+TYPED = [("system", NAMES), ("user", NAMES), ("assistant", TURNS), ("user", "<|python_start|>")]
+
+
+def typed(guard="<|"):
+    return [{"role": role, "content": re.sub(r"<\|(?=\w)", guard, text)} for role, text in TYPED]
+
+
+def test_a_typed_name_stays_text(post, tokenizer):
+    prompt = post("/apply-template", messages=typed())["prompt"]
+    assert post("/tokenize", content=prompt, add_special=True)["tokens"] == tokenizer.prompt(typed("< |"))
 
 
 def check_replies(reply, chats):
@@ -141,6 +151,9 @@ def test_random_weights_give_our_greedy_tokens_and_probabilities(stranger, our_l
     assert error < 1e-4
 
 
+UNCUT = {"_debug_render_only": True, "truncate": False}
+
+
 def test_ollama_creates_it_and_answers(file, tokenizer, chats, tmp_path):
     port = free_port()
     env = offline(tmp_path) | {"OLLAMA_HOST": f"127.0.0.1:{port}"}
@@ -164,3 +177,5 @@ def test_ollama_creates_it_and_answers(file, tokenizer, chats, tmp_path):
             return found["message"]["content"]
 
         check_replies(reply, chats)
+        rendered = post("/api/chat", model="tiny", messages=typed(), stream=False, **UNCUT)["_debug_info"]
+        assert "<|bos|>" + rendered["rendered_template"] == tokenizer.decode(tokenizer.prompt(typed("< |")))

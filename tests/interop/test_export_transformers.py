@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils, pipeline
 
 import common
+import tok
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and on a busy machine threads wait for each other
 
@@ -61,6 +62,8 @@ def test_the_template_renders_as_we_do(loaded, chats):
     for chat in (chats["plain"], chats["system"], chats["later"]):
         found = theirs.apply_chat_template(chat, return_dict=True, return_assistant_tokens_mask=True)
         assert found["assistant_masks"] == ours.render(chat).trained.tolist()
+    halves = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("<", "|bos|>")]}]
+    assert theirs.apply_chat_template(halves)["input_ids"].count(ours.special.bos) == 1
     with pytest.raises(Exception, match="knows only the roles"):
         theirs.apply_chat_template([{"role": "tool", "content": "42"}])
     for part in ({"type": "image"}, {"type": "python", "text": "1"}):
@@ -102,6 +105,18 @@ def test_nanochats_own_model_and_tokenizer(golden_checkpoint, our_logits, texts,
     error = np.abs(model(torch.tensor([tokens])).logits[0].numpy() - our_logits(golden_checkpoint, tokens)).max()
     print(f"the largest error is {error:.1e}")
     assert error < 1e-4
+
+
+def test_words_that_keep_their_marks_get_our_tokens(talker, texts, tmp_path):
+    words = [word.encode() for word in ("नमस्ते", "cafe\u0301")]
+    pieces = common.load_tokenizer(talker).pieces
+    pieces += [word for word in words if word not in pieces]
+    ours = common.Tokenizer(pieces, tok.MARKS_PATTERN)
+    common.save_checkpoint(tmp_path / "ours", support.random_checkpoint(ours))
+    _, theirs = load(tmp_path / "ours", tmp_path / "hf", remote=True)
+    texts = [*map(bytes.decode, words), *texts[:50]]
+    found = theirs(texts, add_special_tokens=False)["input_ids"]
+    assert found == [ours.encode(text) for text in texts] and len(found[0]) == len(found[1]) == 1
 
 
 ODD = {"rotary_base": 50.0, "qk_gain": 1.0, "mlp_ratio": 2.5, "value_gate_scale": 2.0, "value_gate_channels": 32}
