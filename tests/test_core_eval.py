@@ -1,18 +1,10 @@
-"""core_eval.py: the CORE protocol, the scorer, the chat tasks, stored results and the report card."""
+"""core_eval.py: the CORE protocol, the scorer, the chat tasks and stored results."""
 
 import csv
 import functools
-import http.server
-import io
 import json
 import math
-import os
 import re
-import shutil
-import sys
-import threading
-import zipfile
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -24,10 +16,11 @@ import core_eval
 from core_eval import Option, Score, Scorer
 
 BYTES = support.byte_tokenizer()
+CASES = support.ROOT / "tests/cases/scores"
 
 
 def evaluate(*args):
-    core_eval.main([*map(str, args)])
+    core_eval.main(args)
 
 
 def saved(folder, **options):
@@ -45,14 +38,9 @@ def real_data(shared, monkeypatch):
     monkeypatch.setenv("JAXCHAT_DATA", str(shared / "data"))
 
 
-def task_path(name):
-    task = core_eval._CORE[name]
-    return Path("eval_data", task.folder, f"{task.file or name}.jsonl")
-
-
 def write_task(bundle, name, rows):
-    (bundle / task_path(name)).parent.mkdir(parents=True, exist_ok=True)
-    support.write_jsonl(bundle / task_path(name), rows)
+    (bundle / "eval_data/any").mkdir(parents=True, exist_ok=True)
+    support.write_jsonl(bundle / f"eval_data/any/{name}.jsonl", rows)
     return bundle
 
 
@@ -84,12 +72,12 @@ def reply_with(monkeypatch, write):
 # ---- CORE
 
 
-def test_core_matches_nanochat(shared, golden_checkpoint, tmp_path, monkeypatch, capsys):
+def test_core_matches_nanochat(shared, golden_checkpoint, tmp_path, monkeypatch):
     golden, found = json.loads((shared / "golden/core.json").read_text()), {}
-    verdicts, prefill, shapes = core_eval.core_verdicts, common.prefill, set()
-    monkeypatch.setattr(common, "load_model", lambda checkpoint, dtype: support.make_model(checkpoint))
+    verdicts, fill_cache, shapes = core_eval.core_verdicts, common.fill_cache, set()
+    monkeypatch.setattr(common, "load_model", lambda checkpoint, *_: support.make_model(checkpoint))
     monkeypatch.setattr(core_eval, "core_verdicts", lambda *args: found.setdefault(args[1], verdicts(*args)))
-    monkeypatch.setattr(common, "prefill", lambda *args: shapes.add(args[-1].shape) or prefill(*args))
+    monkeypatch.setattr(common, "fill_cache", lambda *args: shapes.add(args[2:]) or fill_cache(*args))
     evaluate("--from", golden_checkpoint, "--bundle", shared / "golden/small_bundle", "--json", tmp_path / "out.json")
 
     assert list(found) == list(golden["examples"])
@@ -102,22 +90,13 @@ def test_core_matches_nanochat(shared, golden_checkpoint, tmp_path, monkeypatch,
     assert result["tasks"] == pytest.approx(golden["accuracy"], abs=1e-6)
     assert result["core"] == pytest.approx(golden["core"], abs=1e-6)
     assert len(shapes) == len({length for _, length in shapes}) <= 11  # the buckets up to 4,096
-    assert "not the published one" in capsys.readouterr().out
 
 
 def test_the_table_of_tasks_matches_the_bundle(shared):
-    bundle, tasks = shared / "data/eval_bundle", core_eval._CORE
-    with (bundle / "eval_meta_data.csv").open() as file:
+    with (shared / "data/eval_bundle/eval_meta_data.csv").open() as file:
         baselines = {row["Eval Task"]: float(row["Random baseline"]) / 100 for row in csv.DictReader(file)}
-    for name, task in tasks.items():
-        assert task.baseline == pytest.approx(baselines[name])
-        assert task.rows == (bundle / task_path(name)).read_bytes().count(b"\n")
-    for field, suffix, total in zip(("gpt2", "gpt2_xl"), ("", "-xl"), core_eval._GPT2_CORE, strict=True):
-        *rows, last = csv.reader((bundle / f"openai-community-gpt2{suffix}.csv").read_text().splitlines()[1:])
-        published = {name.strip(): float(accuracy) for name, accuracy, _ in rows}
-        assert {name: getattr(task, field) for name, task in tasks.items()} == pytest.approx(published, abs=6e-5)
-        assert core_eval.core_score(published) == pytest.approx(float(last[2]), abs=1e-6)
-        assert total == round(float(last[2]), 4)
+    for name in core_eval.CORE_TASKS:
+        assert core_eval.BASELINES[name] == pytest.approx(baselines[name])
 
 
 @pytest.mark.parametrize(("count", "at_once"), [(1, 2), (8, 1)])
@@ -165,7 +144,7 @@ def test_a_hard_limit_keeps_the_last_tokens(tmp_path):
     write_task(tmp_path, "coqa", [{"context": "0123456789", "continuation": "yes"}])
     (verdict,) = core_eval.core_verdicts(indifferent(limit=8), "coqa", tmp_path)
     ((tokens, start),) = verdict.options
-    assert (bytes(tokens.tolist()), start, verdict.length) == (b"6789 yes", 4, 15)
+    assert (bytes(tokens.tolist()), start) == (b"6789 yes", 4)
 
 
 def test_a_capped_task_still_draws_its_examples_from_all_rows(tmp_path):
@@ -184,62 +163,143 @@ def test_one_row_at_ten_shots_is_labelled_partial(rows, checkpoint, tmp_path, ca
     evaluate("--from", checkpoint, "--bundle", tmp_path, "--tasks", "squad", "--max-per-task", 1, "--json", out)
     result, table = json.loads(out.read_text()), capsys.readouterr().out
     assert "core" not in result and result["core_partial"] == result["tasks"]["squad"]
-    assert f"CORE (partial: 1 of 22 tasks, {'other settings' if rows == 1 else '1 of 30 rows'})" in table
-    assert "0.0583" in table  # GPT-2's
+    assert "core_partial: " in table and ("1 of 30 rows (partial)" in table) == (rows == 30)
+    assert result["details"]["squad"]["standard"] == (rows == 30)
     assert ("1 prompts past the context" in table) == (rows == 30)
 
 
 def test_only_a_whole_measurement_has_the_bare_name():
-    whole = {name: core_eval._Result(1.0, task.rows, task.rows) for name, task in core_eval._CORE.items()}
-    whole |= {name: core_eval._Result(0.25, 9, 9) for name in core_eval._CHAT}
-    assert [mean[:3] for mean in core_eval._means(whole)] == [("core", "CORE", 1.0), ("chat_core", "ChatCORE", 0.1)]
+    def means(results):
+        return {key: core_eval.core_score(accuracies) for key, accuracies in core_eval.means(results)}
+
+    perfect = {"value": 1.0, "rows": 9, "total": 9, "standard": True}
+    whole = dict.fromkeys(core_eval.BASELINES, perfect | {"value": 0.25}) | dict.fromkeys(core_eval.CORE_TASKS, perfect)
+    assert means(whole) == {"core": 1.0, "chat_core": 0.1}
     for change in ({"rows": 8}, {"standard": False}):
-        less = whole | {name: whole[name]._replace(**change) for name in ("copa", "gsm8k")}
-        assert [mean.key for mean in core_eval._means(less)] == ["core_partial", "chat_core_partial"]
+        less = whole | {name: whole[name] | change for name in ("copa", "gsm8k")}
+        assert list(means(less)) == ["core_partial", "chat_core_partial"]
 
 
-def test_the_bundle_downloads_once_and_stays_in_its_folder(tmp_path, monkeypatch):
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name in {f"eval_bundle/{path}" for path in [*map(task_path, core_eval.CORE_TASKS), "../../stray"]}:
-            archive.writestr(name, name)
-    bodies = [b"<html>Sign in</html>", content.getvalue()]
+def test_a_scorer_that_gives_nan_is_an_error_and_a_bundle_may_be_a_string(tmp_path):
+    bundle = str(write_task(tmp_path, "coqa", facts(5)))
+    assert len(core_eval.core_verdicts(indifferent(), "coqa", bundle, 3)) == 3
+    broken = indifferent()._replace(score=lambda rows: [[Score(math.nan, False)] for _ in rows])
+    with pytest.raises(common.UserError, match="NaN on coqa"):
+        core_eval.core_verdicts(broken, "coqa", bundle, 3)
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(bodies.pop(0))
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("JAXCHAT_BUNDLE_URL", f"http://127.0.0.1:{server.server_port}/bundle.zip")
-        monkeypatch.setenv("JAXCHAT_DATA", str(tmp_path / "data"))
-        monkeypatch.setattr(jax, "devices", lambda: pytest.fail("a device was touched"))
-        try:
-            for _ in range(2):
-                evaluate("--download-only", "--tasks", "core", "bpb", "arithmetic")
-        finally:
-            server.shutdown()
-    assert not bodies and not list(tmp_path.rglob("stray"))
-    for path in map(task_path, core_eval.CORE_TASKS):
-        assert (tmp_path / "data/eval_bundle" / path).read_text() == f"eval_bundle/{path}"
+def test_download_only_needs_no_model_and_touches_no_device(tmp_path, monkeypatch):
+    fetched, tasks = [], common.load_tool("tasks")
+    monkeypatch.setattr(tasks, "core_bundle", lambda: fetched.append("core") or write_task(tmp_path, "coqa", facts(1)))
+    record = {"messages": turns("Hi", "Hello")}
+    monkeypatch.setattr(tasks, "load", lambda name, split, *_: fetched.append(f"{name}:{split}") or [record])
+    monkeypatch.setattr(jax, "devices", lambda: pytest.fail("a device was touched"))
+    evaluate("--download-only", "--tasks", "coqa", "bpb", "heldout", "chat", "identity:train")
+    tests = [f"{name}:test" for name in ("arc-easy", "arc-challenge", "mmlu", "gsm8k", "humaneval")]
+    assert fetched == ["core", *tests, "identity:train"]
 
 
 # ---- Chat tasks
 
 
-def test_multiple_choice_takes_the_likeliest_letter(checkpoint, tmp_path, monkeypatch):
+def turns(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+def said(text):
+    return [*text.encode(), BYTES.special.assistant_end]
+
+
+@pytest.fixture
+def result_of(checkpoint, tmp_path):
+    """`result_of(task, *flags)` is the task's entry in the JSON file, measured afresh."""
+
+    def result_of(task, *flags):
+        (out := tmp_path / "result.json").unlink(missing_ok=True)
+        evaluate("--from", checkpoint, "--tasks", task, "--json", out, *flags)
+        return json.loads(out.read_text())["details"][str(task)]
+
+    return result_of
+
+
+def test_multiple_choice_takes_the_likeliest_letter(checkpoint, tmp_path, result_of):
     model = support.make_model(common.load_checkpoint(checkpoint))
-    problems = [common._multiple_choice(f"{n}?", "xyz", "123" if n % 2 else "ABC", "") for n in range(8)]
-    prompts = np.array([BYTES.prompt(problem.messages[:-1]) for problem in problems])
+    prompts = np.array([BYTES.prompt(turns(f"{n}?")) for n in range(8)])
     scores = np.asarray(plain_logits(model.config, model.devices, jax.device_get(model.params), prompts))[:, -1]
-    for index, problem in enumerate(problems):
-        ranked = sorted(problem.letters, key=lambda letter: -scores[index, ord(letter)])
-        problems[index] = problem._replace(answer=ranked[index >= 6])
-    monkeypatch.setattr(common, "load_conversations", lambda *_: problems)
-    evaluate("--from", checkpoint, "--tasks", "identity", "--json", tmp_path / "out.json")
-    assert json.loads((tmp_path / "out.json").read_text())["tasks"] == {"identity": 6 / 8}
+    rows = []
+    for n in range(8):
+        letters = list("123" if n % 2 else "ABC")
+        answer = sorted(letters, key=lambda letter: -scores[n, ord(letter)])[n >= 6]
+        rows.append({"messages": turns(f"{n}?", answer), "answer": answer, "letters": letters})
+    assert result_of(support.write_jsonl(tmp_path / "q.jsonl", rows))["value"] == 6 / 8
+
+
+def test_each_row_of_a_file_is_scored_in_its_own_way(result_of, monkeypatch):
+    written = []
+    reply_with(monkeypatch, lambda prompt, _: written.append(prompt) or said("No idea."))
+    monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: indifferent().score(rows))
+    result = result_of(CASES / "one_without_options.jsonl")
+    assert len(written) == 1 and (result["value"], result["rows"]) == (10 / 41, 41)  # ten have the first letter
+
+
+def test_a_capped_file_is_a_fair_and_fixed_sample(result_of, monkeypatch):
+    asked = []
+    reply_with(monkeypatch, lambda prompt, _: asked.append(BYTES.decode(prompt)) or said("43"))
+    for seed in range(2):
+        result_of(CASES / "sorted.jsonl", "--max-per-task", 20, "--seed", seed)
+    assert asked[:20] == asked[20:] and 5 <= sum("+" in question for question in asked[:20]) <= 15
+
+
+def test_a_capped_named_task_keeps_its_order(result_of, monkeypatch):
+    asked = []
+    reply_with(monkeypatch, lambda prompt, _: asked.append(prompt) or said("1"))
+    result_of("arithmetic", "--max-per-task", 5)
+    first = common.load_conversations(common.Source("arithmetic", "test", 5), BYTES)
+    assert asked == [BYTES.prompt(row.messages[:-1]) for row in first]
+
+
+@pytest.mark.parametrize("row_per_turn", [False, True])
+def test_held_out_conversations_are_asked_at_every_turn(row_per_turn, tmp_path, result_of, monkeypatch, capsys):
+    dialogues = [turns(f"Book {n}", f"Table {n}", "When?", f"Day {n}", "Thanks", "Goodbye.") for n in range(50)]
+    rows = [{"messages": dialogue[:end]} for dialogue in dialogues for end in ((2, 4, 6) if row_per_turn else (6,))]
+    file = support.write_jsonl(tmp_path / "chats.jsonl", rows)
+    reply_with(monkeypatch, lambda *_: said("Goodbye."))
+    result = result_of(f"{file}:heldout", "--show", 6)
+    assert (result["rows"], result["value"], result["commonest"]) == (6, pytest.approx(1 / 3), pytest.approx(1 / 3))
+    printed = capsys.readouterr()
+    assert "0.3333; the commonest answer would score 0.3333" in printed.out
+    histories = re.findall(
+        r"user: Book (\d+)\nassistant: Table \1\nuser: When\?\nreply: .*\nanswer: Day \1\n", printed.err
+    )
+    assert len(histories) == 2
+
+
+def test_a_turn_that_is_not_for_training_is_not_asked(tmp_path, result_of, monkeypatch):
+    wrong = [{"type": "text", "text": "Lyon", "train": False}]
+    rows = [{"messages": turns(f"Capital {n}?", wrong, "Sure?", "Paris")} for n in range(25)]
+    reply_with(monkeypatch, lambda *_: said("Paris"))
+    result = result_of(f"{support.write_jsonl(tmp_path / 'chats.jsonl', rows)}:heldout")
+    assert (result["rows"], result["value"]) == (1, 1)
+
+
+def test_the_commonest_answer_counts_every_right_one(tmp_path, result_of, monkeypatch):
+    answers = [["red", "blue"], ["green", "blue"], "blue", "red"]
+    rows = [{"messages": turns(f"{n}?", "Some colour"), "answer": answer} for n, answer in enumerate(answers)]
+    reply_with(monkeypatch, lambda *_: said("red"))
+    result = result_of(support.write_jsonl(tmp_path / "q.jsonl", rows))
+    assert (result["value"], result["commonest"]) == (2 / 4, 3 / 4)
+
+
+def test_heldout_is_what_the_stage_held_out_as_it_read_it(tiny_base, tmp_path, monkeypatch):
+    rows = [{"topic": f"Is it {n}?", "verdict": f"It is {n}."} for n in range(50)]
+    chats = support.write_jsonl(tmp_path / "chats.jsonl", rows)
+    fields = ["--fields", "prompt=topic", "answer=verdict"]
+    support.run("sft", "--from", tiny_base, "--data", chats, *fields, "--num-iterations", 1, "--out", tmp_path / "sft")
+    asked = []
+    reply_with(monkeypatch, lambda prompt, _: asked.append(prompt) or [0])
+    evaluate("--from", tmp_path / "sft", "--tasks", "heldout")
+    evaluate("--from", tmp_path / "sft", "--tasks", f"{chats}:heldout", *fields)
+    assert len(asked) == 4 and asked[:2] == asked[2:]
 
 
 def test_a_file_of_questions_gets_pass_at_k_and_counts_what_does_not_fit(checkpoint, tmp_path, monkeypatch):
@@ -262,92 +322,16 @@ def test_chat_core_is_whole_only_with_humaneval(real_data, checkpoint, tmp_path,
     reply_with(monkeypatch, lambda prompt, _: replies[tuple(prompt)].tokens[len(prompt) :].tolist())
     monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: indifferent().score(rows))
 
+    with pytest.raises(common.UserError, match="--allow-code"):
+        evaluate("--from", checkpoint, "--tasks", "humaneval:5")
     evaluate("--from", checkpoint, "--tasks", "chat", "--json", out)
-    assert "ChatCORE (partial: 4 of 5 tasks)" in capsys.readouterr().out
+    assert "chat_core_partial: " in capsys.readouterr().out
     assert "chat_core" not in json.loads(out.read_text())
     evaluate("--from", checkpoint, "--tasks", "chat", "--json", out, "--allow-code")
     result = json.loads(out.read_text())
     assert result["tasks"]["gsm8k"] == result["tasks"]["humaneval"] == 1
     guessed = [(np.mean([row.answer == "A" for row in tests[name]]) - 0.25) / 0.75 for name in list(names)[:3]]
     assert result["chat_core"] == pytest.approx((sum(guessed) + 2) / 5) and "chat_core_partial" not in result
-
-
-def test_gsm8k_reference_answers_are_right(real_data):
-    problems = common.load_conversations(common.Source("gsm8k", "test"), BYTES)
-    calls = []
-    for problem in problems:
-        reply = BYTES.render(problem.messages).tokens[len(BYTES.prompt(problem.messages[:-1])) :].tolist()
-        assert common.is_correct(BYTES.spoken(reply), problem.answer)
-        assert not common.is_correct(BYTES.spoken(reply) + "1", problem.answer)
-        calls += re.findall(r"<<([^<>]*)=([^<>=]*)>>", problem.answer)
-    results = [(common.calculate(expression), expected) for expression, expected in calls]
-    same_text = sum(ours == theirs for ours, theirs in results)
-    values = [(ours, common.calculate(theirs)) for ours, theirs in results]
-    same_value = sum(bool(a and b) and math.isclose(float(a), float(b), rel_tol=1e-9) for a, b in values)
-    print(f"{len(calls)} calculator calls: {same_text} give the same text, and {same_value} the same value")
-    assert len(problems) == 1319 and same_value == len(calls)
-
-
-def test_humaneval_reference_solutions_pass(real_data):
-    problems = common.load_conversations(common.Source("humaneval", "test"), BYTES)
-    passed = common.parallel_map(lambda row: core_eval._solves(row.messages[-1]["content"], row), problems)
-    assert list(passed) == [True] * 164
-
-
-ADDITION = common.Conversation(
-    [{"role": "user", "content": "from math import fsum\n\ndef add(a, b):\n"}], "assert add(1, 2) == 3"
-)
-SOLUTION = "def add(a, b):\n    return fsum([a, b])"
-
-
-@pytest.mark.parametrize(
-    ("reply", "passes"),
-    [
-        (SOLUTION, True),
-        (f"Here:\n```python\n{SOLUTION}\n```\nNot this:\n```\nadd = None\n```", True),
-        (f"import os\nassert not os.listdir() and 'PATH' not in os.environ\n{SOLUTION}", True),
-        ("", False),
-        (SOLUTION.replace("b]", "a]"), False),
-        (f"{SOLUTION}\nraise SystemExit(0)", False),
-        (f"{SOLUTION}\nimport os\nos._exit(0)", False),
-        (f"{SOLUTION}\nprint('x' * 2**21)", False),
-        pytest.param(
-            f"{SOLUTION}\nbytearray(2**31)",
-            False,
-            marks=pytest.mark.skipif(sys.platform == "darwin", reason="macOS cannot limit memory"),
-        ),
-    ],
-)
-def test_code_passes_only_by_getting_through_its_test(reply, passes):
-    assert core_eval._solves(reply, ADDITION) == passes
-
-
-@pytest.mark.parametrize("ending", ["pass", "while True: pass"])
-def test_code_is_stopped_and_its_children_die_with_it(ending, tmp_path):
-    # A pipe reads as ended only once every process that holds it has gone.
-    os.mkfifo(tmp_path / "pipe")
-    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
-    program = f"""import os, time
-pipe = os.open({str(tmp_path / "pipe")!r}, os.O_WRONLY)
-os.write(pipe, b'started')
-if not os.fork():
-    time.sleep(20)
-    os.write(pipe, b' and survived')
-    os._exit(0)
-{ending}"""
-    assert core_eval._runs_to_end(program, seconds=2) == (ending == "pass")
-    os.set_blocking(reader, True)
-    with open(reader, "rb") as pipe:
-        assert pipe.read() == b"started"
-
-
-@pytest.mark.parametrize("name", common._GENERATORS)
-def test_no_generated_problem_is_both_trained_and_tested(name):
-    def questions(source, seed):
-        return {row.messages[0]["content"] for row in common.load_conversations(source, BYTES, seed)}
-
-    tested = questions(common.parse_source(core_eval._test_source(f"{name}:200")), 0)
-    assert len(tested) > 20 and not tested & questions(common.Source(name, "train", 2000), 1)
 
 
 # ---- Bits per byte
@@ -363,19 +347,21 @@ def test_bits_per_byte_counts_utf8_bytes():
     assert found == pytest.approx((len(tokens) - 2) * math.log2(tokenizer.vocab_size) / len(text.encode()), rel=1e-5)
 
 
-def test_the_script_repeats_the_bits_per_byte_of_training(tiny_base, tiny_tokens, tmp_path):
+def test_with_common_alone_it_scores_plain_files_and_repeats_trainings_bpb(tiny_base, tiny_tokens, tmp_path):
+    questions = support.write_jsonl(tmp_path / "q.jsonl", [{"messages": turns(f"{n}?", "7")} for n in range(5)])
     flags = ["--data", tiny_tokens, "--eval-tokens", 512, "--max-per-task", 2, "--max-new-tokens", 4]
-    out = tmp_path / "out.json"
-    done = support.run("core_eval", "--from", tiny_base, "--tasks", "bpb", "arithmetic", *flags, "--json", out)
-    result = json.loads(out.read_text())
+    flags += ["--bundle", write_task(tmp_path, "coqa", facts(3)), "--json", tmp_path / "out.json"]
+    alone = support.copy_alone("core_eval", tmp_path / "alone")
+    done = support.run("core_eval", "--from", tiny_base, "--tasks", "bpb", questions, "coqa", *flags, root=alone)
+    result = json.loads((tmp_path / "out.json").read_text())
     assert result["val_bpb"] == pytest.approx(support.read_metrics(tiny_base)[-1]["val_bpb"], abs=1e-5)
-    assert list(result["tasks"]) == ["arithmetic"] and "2 of 500 rows (partial)" in done.stdout
+    assert list(result["tasks"]) == [str(questions), "coqa"] and "2 of 5 rows (partial)" in done.stdout
 
 
 # ---- Resuming, and mistakes
 
 
-def test_a_stored_result_is_kept_only_for_the_same_model_data_and_settings(checkpoint, tmp_path, monkeypatch, capsys):
+def test_a_stored_result_is_kept_only_for_the_same_model_code_data_and_settings(checkpoint, tmp_path, monkeypatch):
     bundle, out, ran = write_task(tmp_path, "coqa", facts(3)), tmp_path / "out.json", []
     write_task(bundle, "squad", facts(5))
 
@@ -395,9 +381,9 @@ def test_a_stored_result_is_kept_only_for_the_same_model_data_and_settings(check
     with pytest.raises(KeyboardInterrupt):
         runs()
     assert runs() == [5]
-    assert runs("--device-batch-size", 2, "--seed", 1) == [] and "code has changed" not in capsys.readouterr().err
+    assert runs("--device-batch-size", 2, "--seed", 1) == []
     monkeypatch.setattr(common, "code_fingerprint", lambda: "edited")
-    assert runs() == [] and "code has changed" in capsys.readouterr().err
+    assert runs() == [3, 5]
     assert runs("--max-per-task", 4) == [4]
     write_task(bundle, "coqa", facts(4)[1:])
     assert runs() == [3, 5]
@@ -407,6 +393,39 @@ def test_a_stored_result_is_kept_only_for_the_same_model_data_and_settings(check
     assert list(json.loads(out.read_text())["tasks"]) == ["squad"]
 
 
+def test_another_checkpoints_scores_stay_in_the_file(checkpoint, tmp_path, monkeypatch):
+    bundle, out, ran = write_task(tmp_path, "coqa", facts(3)), tmp_path / "out.json", []
+    monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: ran.append(rows) or indifferent().score(rows))
+
+    def stored_after(model):
+        evaluate("--from", model, "--bundle", bundle, "--tasks", "coqa", "--json", out)
+        return json.loads(out.read_text())
+
+    first, second = stored_after(checkpoint), stored_after(saved(tmp_path / "other", seed=1))
+    assert second["others"] == {first["checkpoint"]: first["details"]}
+    assert stored_after(checkpoint) == first | {"others": {second["checkpoint"]: second["details"]}}
+    assert len(ran) == 2
+
+
+def test_weights_of_other_code_are_refused_even_with_stored_scores(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: indifferent().score(rows))
+    flags = ["--from", checkpoint, "--bundle", write_task(tmp_path, "coqa", facts(3)), "--tasks", "coqa"]
+    evaluate(*flags, "--json", out := tmp_path / "out.json")
+    stored, own_logits = out.read_text(), common.own_logits
+    monkeypatch.setattr(common, "own_logits", lambda *args: np.add(own_logits(*args), 1))
+    with pytest.raises(common.UserError, match="--other-code"):
+        evaluate(*flags, "--json", out)
+    assert out.read_text() == stored
+    evaluate(*flags, "--json", tmp_path / "meant.json", "--other-code")
+    assert json.loads((tmp_path / "meant.json").read_text())["tasks"] == {"coqa": 1}
+
+
+def test_a_model_that_the_cache_cannot_follow_gets_no_core(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "can_decode", lambda config: False)
+    with pytest.raises(common.UserError, match="other logits from its cache"):
+        evaluate("--from", checkpoint, "--bundle", write_task(tmp_path, "coqa", facts(3)), "--tasks", "coqa")
+
+
 def test_mistakes_are_named_before_the_model_loads(checkpoint, tiny_tokens, tmp_path, monkeypatch):
     monkeypatch.setattr(common, "load_model", lambda *_: pytest.fail("the work began"))
     write_task(tmp_path, "copa", [{"query": "q", "choices": ["a"], "gold": 1}])
@@ -414,87 +433,18 @@ def test_mistakes_are_named_before_the_model_loads(checkpoint, tiny_tokens, tmp_
     write_task(tmp_path, "squad", [])
     (tmp_path / "notes.json").write_text('{"mine": 1}')
     for flags, message in [
-        (["--tasks", "arithmetic", "copaa"], "one of these names: core, chat, bpb, hellaswag_zeroshot"),
+        (["--tasks", "arithmetic", "copaa"], "one of these names: core, chat, bpb, heldout, hellaswag_zeroshot"),
+        (["--tasks", "copa:5"], "one of these names"),
+        (["--tasks", "heldout"], "has no record of its conversations"),
         (["--tasks", "bpb"], "needs --data"),
         (["--tasks", "bpb", "--data", tiny_tokens], "another tokenizer"),
-        (["--tasks", "humaneval:5"], "--allow-code"),
         (["--tasks", "arithmetic:x2"], "--num-samples"),
         (["--tasks", "core"], "hellaswag.jsonl is missing"),
-        (["--tasks", "copa"], "line 1: gold is 1"),
+        (["--tasks", "copa"], "line 1: this is not a row"),
         (["--tasks", "coqa"], "line 2: this is not a row"),
-        (["--tasks", "squad"], "is empty"),
+        (["--tasks", "squad"], "missing or empty"),
         (["--json", tmp_path / "notes.json"], "was not written by core_eval.py"),
         (["--download-only"], "give one of"),
     ]:
         with pytest.raises(common.UserError, match=message):
             evaluate("--from", checkpoint, "--bundle", tmp_path, *flags)
-    with pytest.raises(common.UserError, match="holds no run"):
-        evaluate("--report", tmp_path)
-
-
-# ---- The report card
-
-
-@pytest.fixture
-def run_dir(tiny_base, tiny_tokens, tmp_path):
-    """A finished pretraining, and RL that was killed while it wrote a line."""
-    shutil.copytree(tiny_tokens, tmp_path / "tokens")
-    shutil.copytree(tiny_base, tmp_path / "base", ignore=shutil.ignore_patterns("eval.json"))
-    (tmp_path / "rl").mkdir()
-    line = {"loss": 0.0, "tokens_per_s": 10.0, "reward": 0.5}
-    lines = [line | {"step": 1, "initial_pass@1": 0.125}, line | {"step": 2, "pass@1": 0.75}]
-    lines[1]["samples"] = ["```\n# Title <script>\x1b[2J\n````"]
-    with support.write_jsonl(tmp_path / "rl/metrics.jsonl", lines).open("a") as file:
-        file.write('{"step": 3, "lo')
-    return tmp_path
-
-
-def report(run_dir):
-    evaluate("--report", run_dir)
-    return re.sub(" +", " ", (run_dir / "report.md").read_text())
-
-
-def test_the_report_of_an_unfinished_run(run_dir, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.setattr(jax, "devices", lambda: pytest.fail("a device was touched"))
-    text = report(run_dir)
-    assert "Tokenizer: 320 tokens" in text and "depth 1, width 32" in text and "1 x cpu" in text
-    assert "| base | 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
-    assert f"{support.read_metrics(run_dir / 'base')[-1]['val_bpb']:.4f}" in text
-    assert "| pass@1 | 0.1250 | 0.7500 |" in text
-    assert "CORE was not run" in text and f"--from {run_dir}/base --tasks core" in text
-    assert "pip install matplotlib" in text
-    assert "\n```````text\n```\n# Title <script>\\x1b[2J\n````\n```````\n" in text
-
-
-def test_the_report_shows_only_the_scores_of_the_present_checkpoint(run_dir, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.setattr(core_eval, "_score", lambda _, __, rows: indifferent().score(rows))
-    base = run_dir / "base"
-    bundle = write_task(run_dir, "coqa", facts(2))
-    evaluate("--from", base, "--tasks", "coqa", "--bundle", bundle, "--json", base / "eval.json")
-    assert "| coqa | 1.0000 (0.342 to 1.000) | 0.1337 | 0.2800 |" in report(run_dir)
-    assert "CORE was not run" not in report(run_dir)
-    saved(base / "step_000099")
-    assert "coqa" not in report(run_dir)
-    for folder in base.glob("step_*"):  # as --overwrite leaves it until the first save
-        common._remove_checkpoint(folder)
-    (base / "summary.json").unlink()
-    assert "coqa" not in report(run_dir)
-
-
-def test_the_report_has_plots(run_dir):
-    pytest.importorskip("matplotlib")
-    assert "](report.png)" in report(run_dir)
-    assert (run_dir / "report.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_scorer_that_gives_nan_is_an_error_and_a_bundle_may_be_a_string(shared):
-    def scorer(loss):
-        score = core_eval.Score(loss, False)
-        return core_eval.Scorer(lambda text: [0, *text.encode()], lambda rows: [[score] * len(row) for row in rows])
-
-    bundle = str(shared / "golden" / "small_bundle")
-    assert len(core_eval.core_verdicts(scorer(1.0), "copa", bundle, 3)) == 3
-    with pytest.raises(common.UserError, match="NaN on copa"):
-        core_eval.core_verdicts(scorer(float("nan")), "copa", bundle, 3)

@@ -92,8 +92,8 @@ def main():
     for name in args.tasks:
         began, expected = time.monotonic(), EXPECTED[name]
         verdicts = core_eval.core_verdicts(scorer, name, args.bundle)
-        right, cropped = sum(v.correct for v in verdicts), sum(v.length > LIMIT for v in verdicts)
-        counts = f"{right} of {len(verdicts)} right, expected {expected}; {cropped} cropped"
+        right, cropped = sum(v.correct for v in verdicts), sum(len(v.options[0].tokens) == LIMIT for v in verdicts)
+        counts = f"{right} of {len(verdicts)} right, expected {expected}; {cropped} at the limit"
         print(f"{name}: {right / len(verdicts):.6f} ({counts}) in {time.monotonic() - began:.0f} s", flush=True)
         worst = max(worst, abs(right - expected))
     if worst > 1:

@@ -1,0 +1,161 @@
+"""tools/report.py: the report card."""
+
+import csv
+import json
+import re
+import shutil
+import sys
+
+import jax
+import pytest
+import report
+import support
+
+import common
+import core_eval
+
+
+@pytest.fixture
+def run_dir(tiny_base, tiny_tokens, tmp_path):
+    """A finished pretraining, and RL that was killed while it wrote a line."""
+    shutil.copytree(tiny_tokens, tmp_path / "tokens")
+    shutil.copytree(tiny_base, tmp_path / "base", ignore=shutil.ignore_patterns("eval.json"))
+    (tmp_path / "rl").mkdir()
+    line = {"loss": 0.0, "tokens_per_s": 10.0, "reward": 0.5}
+    lines = [line | {"step": 1, "initial_pass@1": 0.125}, line | {"step": 2, "pass@1": 0.75}]
+    lines[1]["samples"] = ["```\n# Title <script>\x1b[2J\n````"]
+    with support.write_jsonl(tmp_path / "rl/metrics.jsonl", lines).open("a") as file:
+        file.write('{"step": 3, "lo')
+    return tmp_path
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+
+
+def card(run_dir):
+    core_eval.main(["--report", run_dir])
+    return re.sub(" +", " ", (run_dir / "report.md").read_text())
+
+
+def result(value, rows=500):
+    return {"value": value, "rows": rows, "total": rows, "standard": True}
+
+
+def store_scores(folder, results, checkpoint=None):
+    core_eval._write_scores(folder / "eval.json", common.load_checkpoint(checkpoint or folder).fingerprint, results)
+
+
+def save_model(folder, seed, step, **run):
+    checkpoint = support.random_checkpoint(seed=seed, depth=1)
+    common.save_checkpoint(folder / f"step_{step:06d}", checkpoint._replace(run=checkpoint.run | run))
+
+
+def test_the_report_of_an_unfinished_run(run_dir, no_plots, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: pytest.fail("a device was touched"))
+    text = card(run_dir)
+    assert "Tokenizer: 320 tokens" in text and "depth 1, width 32" in text and "1 x cpu" in text
+    bpb = support.read_metrics(run_dir / "base")[-1]["val_bpb"]
+    assert f"| base | 6 | {bpb:.4f} |" in text and "| 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
+    assert "| pass@1 | 0.1250 | 0.7500 |" in text
+    assert "CORE was not run" in text and f"--from {run_dir}/base --tasks core" in text
+    assert "pip install matplotlib" in text and "95%" not in text
+    assert "\n```````text\n```\n# Title <script>\\x1b[2J\n````\n```````\n" in text
+
+
+def test_a_folder_with_only_tokens_has_a_report_and_an_empty_one_has_none(tiny_tokens, tmp_path):
+    with pytest.raises(common.UserError, match="holds no run"):
+        card(tmp_path)
+    shutil.copytree(tiny_tokens, tmp_path / "tokens")
+    assert "No step has been logged yet." in card(tmp_path)
+
+
+def test_the_report_has_plots(run_dir):
+    pytest.importorskip("matplotlib")
+    assert "](report.png)" in card(run_dir)
+    assert (run_dir / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_report_shows_only_the_scores_of_the_present_checkpoint(run_dir, no_plots):
+    base = run_dir / "base"
+    store_scores(base, {"coqa": result(1.0, 2)})
+    core_eval._write_scores(base / "eval.json", "another checkpoint", {"squad": result(1.0)})
+    text = card(run_dir)
+    assert "| coqa | 1.0000 (0.342 to 1.000) | 0.1337 | 0.2800 |" in text and "squad" not in text
+    assert "CORE (partial: 1 task(s), 2 rows)" in text and "CORE was not run" not in text
+
+    store_scores(base, {"coqa": result(1.0, 2)})
+    for folder in base.glob("step_*"):
+        shutil.rmtree(folder)
+    assert "coqa" in card(run_dir)  # the weights were cleared away to save room
+    (base / "summary.json").unlink()
+    assert "coqa" not in card(run_dir)  # the stage is being done again, and has not saved yet
+    save_model(base, seed=0, step=99)
+    assert "coqa" not in card(run_dir)
+
+
+def test_the_report_is_of_the_model_that_the_stage_hands_on(run_dir, no_plots):
+    base = run_dir / "base"
+    save_model(base, seed=0, step=4)
+    lines = [
+        {"step": step, "val_bpb": bpb, "samples": [f"at {step}"]} for step, bpb in ((2, 3.5), (4, 3.35), (6, 3.61))
+    ]
+    support.write_jsonl(base / "metrics.jsonl", lines)
+    summary = json.loads((base / "summary.json").read_text())
+    common.write_json(base / "summary.json", summary | {"model_step": 4, "warning": "validation was best at step 4"})
+    store_scores(base, {"identity": result(0.25)}, base / "step_000004")
+    store_scores(base, {"identity": result(0.75)}, base / "step_000006")
+    text = card(run_dir)
+    assert "| Step handed on |" in text and "| base | 6 | 3.3500 | | 4 |" in text
+    assert "**In base, validation was best at step 4.**" in text and "Samples from base, step 4" in text
+    assert "| identity | 0.2500" in text
+
+
+def test_a_stage_of_another_parent_is_left_out(run_dir, no_plots):
+    parents = {"mid": common.load_checkpoint(run_dir / "base").fingerprint, "sft": "a model that has been replaced"}
+    for seed, (name, parent) in enumerate(parents.items()):
+        save_model(run_dir / name, seed, 1, recipe={"the parent checkpoint": parent})
+    text = card(run_dir)
+    assert "not trained from the models here: sft" in text and "| mid" in text and "| sft" not in text
+
+
+def test_the_files_of_earlier_releases_open(tmp_path, no_plots):
+    base = shutil.copytree(support.ROOT / "tests/format_1/base", tmp_path / "base")
+    entry = result(0.5) | {"too_long": 0, "cut": 3, "pass_at": None, "settings": {}, "code": "0", "seconds": 1.5}
+    stored = {"tasks": {"identity": 0.5}, "checkpoint": common.load_checkpoint(base).fingerprint}
+    common.write_json(base / "eval.json", stored | {"details": {"identity": entry}})
+    text = card(tmp_path)
+    assert "| identity | 0.5000 (0.456 to 0.544) |" in text and "base, identity: 3 replies cut" in text
+
+
+def test_only_a_fall_beyond_the_noise_is_marked():
+    def scores(*values):
+        return dict(zip("abc", map(result, values), strict=True))
+
+    text = "\n".join(report._score_card({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}))
+    assert "0.0000 (0.000 to 0.008) **fell**" in text and text.count("fell") == 2
+    assert "0.8000 (0.763 to 0.833)" in text
+
+
+def test_gpt2s_columns_are_the_published_ones_and_stand_only_beside_the_published_bundle(shared):
+    bundle = shared / "data/eval_bundle"
+    for scores, suffix in ((report._GPT2, ""), (report._GPT2_XL, "-xl")):
+        *rows, last = csv.reader((bundle / f"openai-community-gpt2{suffix}.csv").read_text().splitlines()[1:])
+        published = {name.strip(): float(accuracy) for name, accuracy, _ in rows}
+        assert dict(zip(core_eval.CORE_TASKS, scores[:-1], strict=True)) == pytest.approx(published, abs=6e-5)
+        assert core_eval.core_score(published) == pytest.approx(float(last[2]), abs=1e-6)
+        assert scores[-1] == round(float(last[2]), 4)
+
+    def last_line(results):
+        return re.sub(" +", " ", report._score_card({"base": results})[1].splitlines()[-1])
+
+    files = {name: next(bundle.glob(f"*/*/{core_eval._FILES.get(name, name)}.jsonl")) for name in core_eval.CORE_TASKS}
+    whole = {name: result(1.0, file.read_bytes().count(b"\n")) for name, file in files.items()}
+    assert re.fullmatch(r"\| CORE \| 1.0000 \(± 0.00\d\) \| 0.1139 \| 0.2565 \|", last_line(whole))
+    assert re.search(r"not the published one.*\| \| \|$", last_line(whole | {"copa": result(1.0, 5)}))
+
+
+def test_a_table_is_aligned_and_leaves_out_empty_columns():
+    rows = [{"Name": "a|b", "Empty": "", "N": "1"}, {"Name": "c", "Empty": "", "N": "22"}]
+    assert report.markdown_table(rows) == "| Name | N  |\n| ---- | -- |\n| a\\|b | 1  |\n| c    | 22 |"
