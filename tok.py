@@ -166,7 +166,7 @@ def _hold_out(args: Namespace, train: list[_Part], given: list[_Part]) -> tuple[
     val, size = list(_read(args, given)), 2**30
     if not given:  # take an evenly spread share, for which a long document gives only a passage
         total = 1 + sum(map(len, _read(args, train)))
-        size, share, owed = 1 + total // 200, min(_VAL_SHARE, _MAX_VAL_CHARS / total), 0.0
+        size, share, owed = max(200, total // 200), min(_VAL_SHARE, _MAX_VAL_CHARS / total), 0.0
         for document in _read(args, train):
             for passage in _passages(document, size):
                 if owed >= 0:
@@ -237,7 +237,7 @@ def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
     split = regex.compile(pattern).finditer
     words: Counter[str] = Counter()
     for group in map(list, _groups(texts, 100_000_000)):
-        sample = "".join(group)[:100_000]
+        sample = "".join(group[:1000])[:100_000]
         by_piece = [word[0] for piece in _cut_at_spaces(sample) for word in split(piece.decode())]
         can_cut = by_piece == [word[0] for word in split(sample)]
         pieces = chain.from_iterable(map(_cut_at_spaces, group)) if can_cut else map(str.encode, group)

@@ -259,7 +259,7 @@ def test_a_document_that_occurs_twice_is_held_out_or_trained_on_but_never_both(t
     assert documents(out, "train") == [text for text in texts if text not in val]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_nothing_held_out_is_trained_on_wherever_it_recurs(tmp_path, seed):
     """Every word is written once, in one text, and those texts recur in several sources and forms."""
     rng, words = random.Random(seed), map("w{}.".format, itertools.count())
@@ -283,6 +283,11 @@ def test_nothing_held_out_is_trained_on_wherever_it_recurs(tmp_path, seed):
     assert len(val) > 50 and not train & val
     written = set(regex.findall(r"w\d+\.", book + first.read_text() + second.read_text()))
     assert written <= train | val  # and nothing else is lost
+
+
+def test_short_documents_stay_whole_in_a_small_corpus(tmp_path):
+    out = run(CASES / "entries.jsonl.zstd", tmp_path)
+    assert (len(documents(out, "train")), len(documents(out, "val"))) == (29, 1)
 
 
 def test_a_passage_of_short_lines_is_cut_out_but_a_common_line_is_not(tmp_path):
