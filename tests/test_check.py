@@ -3,64 +3,91 @@
 import dataclasses
 import re
 
-import check as hardware
+import check
 import jax
+import plan
 import pytest
 import support
 
 import common
-import pretrain
 
 CONFIG = common.Config(2, 32, 2, 2, 32, 320, "SL")
 
 
 def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_path):
-    flags = ("--depth", 1, "--max-seq-len", 128, "--minutes", 0, "--trace", tmp_path)
+    flags = ("--depth", 1, "--max-seq-len", 64, "--minutes", 0, "--trace", tmp_path, "--json", tmp_path / "speed.json")
     lines = support.run("tools/check", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
-    assert [line.split()[0] for line in lines[:7]] == ["jaxchat", "machine:", "devices:", "settings:", *["ok"] * 3]
-    assert [sum(words in line for line in lines) for words in ("tokens/s", "not tried")] == [1, 3]
+    assert lines[0].startswith("jaxchat") and f"jax:    {jax.__version__}" in lines
+    assert [sum(words in line for line in lines) for words in ("ok   ", "tokens/s", "not tried")] == [3, 1, 2]
     assert list(tmp_path.rglob("*.xplane.pb"))
+    assert common.read_json(tmp_path / "speed.json")["flops_per_s"] > 0
     (advice,) = (line.split()[2:] for line in lines if "pretrain.py" in line)
-    args = pretrain._parse_args(advice)
-    assert args.device_batch_size == 8 and f"{args.tokens_per_s:,.0f} tokens/s" in "".join(lines)
+    args = plan.parse_args(advice)
+    assert args.device_batch_size == 16 and f"{args.tokens_per_s:,.0f} tokens/s" in "".join(lines)
+
+
+def test_like_takes_the_kernels_flags_and_no_others(monkeypatch):
+    checked = []
+    monkeypatch.setattr(check, "check", lambda model, devices: checked.append((model.depth, devices)))
+    like = "--depth 30 --attention-tile 64 --without x0 smear --attention-tile=128 --rem --dtype bfloat16 --matmul fp8"
+    check.main(["--no-sweep", f"--like={like} --plain-xla --wandb 'my --project'"])
+    check.main(["--no-sweep", "--like="])
+    found = [(depth, x.tile, x.dtype, x.matmul, x.remat, x.tuned) for depth, x in checked]
+    assert found == [(4, 128, "bfloat16", "fp8", True, False), (4, None, "float32", None, False, True)]
+    with pytest.raises(common.UserError, match="--like"):
+        check.main(["--like=--wandb 'unclosed"])
 
 
 @pytest.mark.parametrize("failure", [jax.errors.JaxRuntimeError, ValueError])
 def test_the_sweep_picks_the_fastest_setting_that_fits(failure, monkeypatch, capsys):
-    def time_step(config, devices, layout, trace):
-        if layout.at_once == 4:
+    def time_step(config, devices, layout):
+        if layout.microbatch == 4:
             raise failure("RESOURCE_EXHAUSTED")
-        return 100 / layout.at_once + (devices.tile == 128)
+        return 100 / layout.microbatch + (devices.tile == 128)
 
-    monkeypatch.setattr(hardware, "time_step", time_step)
-    hardware.sweep(dataclasses.replace(CONFIG, context=512), support.cpu_devices(), float("inf"), None)
+    checked = []
+    monkeypatch.setattr(check, "time_step", time_step)
+    monkeypatch.setattr(check, "check", lambda model, devices: checked.append(devices.tile))
+    check.sweep(dataclasses.replace(CONFIG, context=512), support.cpu_devices(), float("inf"), None)
     printed = capsys.readouterr().out
     assert re.search(r"--device-batch-size 4 +out of memory", printed)
-    assert "ok     tiles of 128 against plain attention" in printed
+    assert checked == [128]
     assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128 --dtype float32"' in printed
 
 
 def test_the_sweep_tries_plain_xla_and_fp8_where_they_apply_and_checks_fp8(monkeypatch, capsys):
-    monkeypatch.setattr(common.Devices, "has_fp8", True)
+    monkeypatch.setattr(common, "capability", lambda gpu: 9.0)
     monkeypatch.setattr(common.Devices, "compiler_options", {"xla_allow_excess_precision": False})
-    monkeypatch.setattr(hardware, "time_step", lambda config, devices, *_: 2 - devices.tuned + bool(devices.matmul))
-    hardware.sweep(CONFIG, support.cpu_devices(), float("inf"), None)
+    monkeypatch.setattr(check, "time_step", lambda config, devices, *_: 2 - devices.tuned + bool(devices.matmul))
+    check.sweep(CONFIG, support.cpu_devices(), float("inf"), None)
     printed = capsys.readouterr().out
-    assert "ok     fp8 against float32 gradients" in printed
+    assert "ok     accumulated fp8 against whole-batch gradients" in printed
     advice = re.search('PRETRAIN_FLAGS="(.*)"', printed)[1].split()
-    args = pretrain._parse_args(["--dry-run", *advice])
+    args = plan.parse_args(["--dry-run", *advice])
     assert (args.matmul, args.plain_xla) == ("fp8", True)
+
+
+def test_the_sweep_advises_only_what_the_whole_model_has_room_for(monkeypatch, capsys):
+    monkeypatch.setattr(common.Devices, "platform", "gpu")
+    monkeypatch.setattr(check, "time_step", lambda config, devices, layout: layout.microbatch)
+    cards = dataclasses.replace(support.cpu_devices(8, "bfloat16"), attention="cudnn", memory=71 * 2**30)
+    check.sweep(common.Config(24, 1536, 12, 12, 2048, 32768, "SSSL"), cards, float("inf"), None)
+    assert 'PRETRAIN_FLAGS="--device-batch-size 16 --dtype bfloat16"' in capsys.readouterr().out
 
 
 def test_falling_back_to_the_cpu_can_be_refused(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")  # JAX has read it already, so it still looks for nothing else
     monkeypatch.setattr(common, "start_jax", lambda args: None)
     with pytest.raises(common.UserError, match="no TPU or GPU"):
-        hardware.main(["--no-cpu"])
+        check.main(["--no-cpu"])
 
 
 def wider_window(attention):
-    return lambda devices, q, k, v, window: attention(devices, q, k, v, window + 1)
+    return lambda *inputs, window: attention(*inputs, window + 1)
+
+
+def not_finite(attention):
+    return lambda *inputs, window: attention(*inputs, window) * float("nan")
 
 
 def one_device_only(_):
@@ -75,15 +102,22 @@ def no_previous_token(forward):
 
 
 @pytest.mark.parametrize(
-    ("check", "module", "name", "fault"),
+    ("check_one", "module", "name", "fault"),
     [
-        (hardware.check_attention, common, "attend", wider_window),
-        (hardware.check_gradients, jax.lax, "psum_scatter", one_device_only),
-        (hardware.check_cache, common, "forward", no_previous_token),
+        (check.check_attention, common.Devices, "attend", wider_window),
+        (check.check_attention, common.Devices, "attend", not_finite),
+        (check.check_gradients, jax.lax, "psum_scatter", one_device_only),
+        (check.check_cache, common, "forward", no_previous_token),
     ],
 )
-def test_a_planted_fault_fails_even_at_the_tolerance_of_bfloat16(check, module, name, fault, monkeypatch):
+def test_a_planted_fault_fails_even_at_the_tolerance_of_bfloat16(check_one, module, name, fault, monkeypatch):
     monkeypatch.setattr(module, name, fault(getattr(module, name)))
     devices = dataclasses.replace(support.cpu_devices(2, "bfloat16"), tile=33)  # so no other test gets these programs
-    with pytest.raises(common.UserError, match="give wrong results .the check"):
-        hardware.judge({"the check": check(CONFIG, devices)}, devices.dtype)
+    with pytest.raises(common.UserError, match="give wrong results"):
+        check_one(CONFIG, devices)
+
+
+@pytest.mark.parametrize("kernel", ["blocked", "splash"])
+def test_a_sound_kernel_passes(kernel, capsys):
+    check.check_attention(CONFIG, dataclasses.replace(support.cpu_devices(dtype="bfloat16"), attention=kernel))
+    assert capsys.readouterr().out.startswith(f"ok     {kernel} against plain attention")

@@ -1,121 +1,209 @@
-"""The statistics of compare.py: what bits per byte, measured on a few paired seeds, let us say.
+"""What bits per byte, measured on a few paired seeds, let compare.py say: the statistics, and then its report.
 
 Seeds are the last axis of every array, and a run that diverged is nan. `claims` is how many intervals a report makes
 at once. They share its 5% chance of error (Bonferroni), so all of them together hold 95% of the time.
 """
 
+import argparse
+import json
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from report import markdown_table
 from scipy import optimize, special
+
+import common
 
 MARGIN = 0.001  # bits per byte: rounding alone moves a small model's run by this much
 MOST_SEEDS = 100  # that a report asks for
 REACH = 3  # how many times the measured FLOPs a curve is trusted beyond them
 
+Interval = tuple[float, float] | None
+Estimate = tuple[float | None, Interval]
+
 
 class Difference(NamedTuple):
     difference: float | None = None  # the variant's bits per byte less the base's
-    interval: tuple[float, float] | None = None
+    interval: Interval = None
     verdict: str = "inconclusive"
     seeds_needed: int | None = None  # in all, to settle it four times in five if the difference is as measured
 
 
-class Estimate(NamedTuple):
-    value: float
-    interval: tuple[float, float] | None
-
-
-def _critical(seeds: int | np.ndarray, claims: int) -> np.ndarray:
+def critical(seeds: Any, claims: int) -> Any:
     return special.stdtrit(seeds - 1, 1 - 0.025 / claims)  # Student's t
 
 
 def difference(base: np.ndarray, variant: np.ndarray, claims: int = 1, margin: float = MARGIN) -> Difference:
     """A paired t test. It stays valid if the sides' seeds have nothing in common, and only gets wider."""
-    lost, won = np.isnan(variant) & ~np.isnan(base), np.isnan(base) & ~np.isnan(variant)
+    lost, won = np.isnan(variant) > np.isnan(base), np.isnan(variant) < np.isnan(base)
     if len(base) > 2 and (lost.all() or won.all()):
         return Difference(verdict="worse" if lost.all() else "better")
     gaps = (variant - base)[~np.isnan(variant - base)]
     if len(gaps) < 2:
-        return Difference(float(gaps[0]) if len(gaps) else None)
-    mean, spread = float(gaps.mean()), float(gaps.std(ddof=1))
-    half = float(_critical(len(gaps), claims)) * spread / math.sqrt(len(gaps))
-    found = Difference(mean, (mean - half, mean + half))
-    if (lost if mean < 0 else won).any():  # a side cannot win on the seeds that it happened to survive
-        return found
+        return Difference(*gaps)
+    mean, spread = gaps.mean(), gaps.std(ddof=1)
+    half = critical(len(gaps), claims) * spread / math.sqrt(len(gaps))
+    interval = mean - half, mean + half
+    # A side cannot win on the seeds that it happened to survive, and within the margin there is nothing to settle.
+    if (lost if mean < 0 else won).any() or abs(mean) + half <= margin:
+        return Difference(mean, interval)
     if abs(mean) - half > margin:
-        return found._replace(verdict="better" if mean < 0 else "worse")
-    if abs(mean) + half <= margin:  # settled: there is no difference that matters
-        return found
-    seeds = np.arange(len(base) + 1, MOST_SEEDS + 1)
-    needed = (_critical(seeds, claims) + special.stdtrit(seeds - 1, 0.8)) * spread / np.sqrt(seeds)
-    return found._replace(seeds_needed=min(seeds[needed < abs(mean) - margin].tolist(), default=MOST_SEEDS))
+        return Difference(mean, interval, "better" if mean < 0 else "worse")
+    seeds = np.arange(len(base) + 1, MOST_SEEDS)
+    needed = (critical(seeds, claims) + special.stdtrit(seeds - 1, 0.8)) * spread / np.sqrt(seeds)
+    return Difference(mean, interval, seeds_needed=int(seeds[needed < abs(mean) - margin].min(initial=MOST_SEEDS)))
 
 
-def _whole_seeds(bpb: np.ndarray) -> np.ndarray:
-    return bpb[:, ~np.isnan(bpb).any(axis=0)]
+def jackknife(log_estimate: Callable, bpb: np.ndarray, claims: int, low: float, high: float) -> Estimate:
+    """A quantity between `low` and `high` from the means over seeds, with an interval from leaving out each seed."""
+    bpb = bpb[:, ~np.isnan(bpb).any(axis=0)]
+    seeds = bpb.shape[1]
+    if not (seeds and low <= (value := np.exp(log_estimate(bpb.mean(axis=1)))) <= high):
+        return None, None
+    if seeds == 1:
+        return value, None
+    others = [log_estimate(np.delete(bpb, seed, axis=1).mean(axis=1)) for seed in range(seeds)]
+    factor = np.exp(critical(seeds, claims) * np.std(others) * math.sqrt(seeds - 1))
+    return value, (value / factor, value * factor) if factor < 1000 else None
 
 
-def _jackknife(log_estimate: Callable[[np.ndarray], float], bpb: np.ndarray, claims: int) -> Estimate | None:
-    """A positive quantity from the means over seeds, with an interval from leaving out each seed in turn."""
-    seeds = bpb.shape[-1]
-    if not seeds or math.isnan(centre := log_estimate(bpb.mean(axis=-1))):
-        return None
-    others = [log_estimate(np.delete(bpb, seed, axis=-1).mean(axis=-1)) for seed in range(seeds) if seeds > 1]
-    half = _critical(seeds, claims) * np.std(others) * math.sqrt(seeds - 1) if others else math.nan
-    bounded = half < math.log(1000)
-    return Estimate(math.exp(centre), (math.exp(centre - half), math.exp(centre + half)) if bounded else None)
-
-
-def _power_law(flops: np.ndarray, bpb: np.ndarray) -> tuple[float, float]:
+def power_law(flops: np.ndarray, bpb: np.ndarray) -> tuple[float, float]:
     """The floor and the exponent of bpb = floor + a x flops^-exponent. Two points cannot show a floor."""
 
     def fit(floor: float) -> tuple[float, float]:
         slope, intercept = np.polyfit(np.log(flops), np.log(bpb - floor), 1)
-        return -slope, np.square(floor + np.exp(intercept) * flops**slope - bpb).sum()
+        return -slope, math.dist(floor + np.exp(intercept) * flops**slope, bpb)
 
-    floor = 0.0
-    if len(flops) > 2:
-        floor = optimize.minimize_scalar(lambda floor: fit(floor)[1], bounds=(0, 0.99 * bpb.min())).x
+    floor = optimize.fminbound(lambda floor: fit(floor)[1], 0, 0.99 * bpb.min()) if len(flops) > 2 else 0
     return floor, fit(floor)[0]
 
 
-def multiplier(
-    flops: np.ndarray, base: np.ndarray, at: int, variant_flops: float, variant: np.ndarray, claims: int = 1
-) -> Estimate | None:
-    """How many times the variant's FLOPs the base needs to match it, at size `at` of the base's ladder (sizes, seeds).
+def multiplier(flops: np.ndarray, base: np.ndarray, at: int, cost: float, variant: np.ndarray, claims: int) -> Estimate:
+    """How many times the variant's FLOPs, `cost`, the base needs to match it, at size `at` of its (sizes, seeds).
 
     None if the base does not improve along the ladder, or would have to be followed far past its ends.
     """
 
     def log_multiplier(means: np.ndarray) -> float:
         curve, target = means[:-1], means[-1]
-        floor, exponent = _power_law(flops, curve)
-        if (np.diff(curve) >= 0).any() or exponent <= 0 or target <= floor:
+        floor, exponent = power_law(flops, curve)
+        if max(np.diff(curve)) >= 0 or exponent <= 0 or target <= floor:
             return math.nan
         # From the base's own point, so that the curve's misfit is not taken for a gain.
-        return math.log(flops[at] / variant_flops) + math.log((curve[at] - floor) / (target - floor)) / exponent
+        return math.log(flops[at] / cost) + math.log((curve[at] - floor) / (target - floor)) / exponent
 
-    bpb = _whole_seeds(np.vstack([base, variant]))
-    reached = log_multiplier(bpb.mean(axis=-1)) + math.log(variant_flops) if bpb.size else math.nan
-    if not math.log(flops.min() / REACH) <= reached <= math.log(flops.max() * REACH):
-        return None
-    return _jackknife(log_multiplier, bpb, claims)
+    bounds = min(flops) / REACH / cost, max(flops) * REACH / cost
+    return jackknife(log_multiplier, np.vstack([base, variant]), claims, *bounds)
 
 
-def best_size(params: np.ndarray, bpb: np.ndarray, claims: int = 1) -> Estimate | None:
+def best_size(params: np.ndarray, bpb: np.ndarray, claims: int) -> Estimate:
     """The parameters at the bottom of a parabola through one budget's (sizes, seeds). None unless it is among them."""
 
     def log_size(means: np.ndarray) -> float:
         curvature, slope, _ = np.polyfit(np.log(params), means, 2)
-        bottom = -slope / (2 * curvature) if curvature > 0 else math.nan
-        return bottom if math.log(params.min()) <= bottom <= math.log(params.max()) else math.nan
+        return -slope / (2 * curvature) if curvature > 0 else math.nan
 
-    return _jackknife(log_size, _whole_seeds(bpb), claims) if len(params) > 2 else None
+    return jackknife(log_size, bpb, claims, min(params), max(params)) if len(params) > 2 else (None, None)
 
 
-def growth(flops: list[float], sizes: list[float]) -> float:
-    """The exponent with which the best size follows the budget."""
-    return float(np.polyfit(np.log(flops), np.log(sizes), 1)[0])
+# ---- The report. A row is a side at one size, as results.json holds it.
+
+Row = dict[str, Any]
+
+
+def column(rows: list[Row], key: str) -> np.ndarray:
+    return np.array([row[key] for row in rows])
+
+
+def judge(base: list[Row], rows: list[Row], claims: int, margin: float) -> None:
+    """Add to a variant's rows how they compare with the base's, size by size."""
+    curve = column(base, "bpb")
+    for at, row in enumerate(rows):
+        row |= difference(curve[at], row["bpb"], claims, margin)._asdict()
+        if all(curve[at] == row["bpb"]):
+            row["notes"].append("it equals the base on every seed, so pretraining does not use the change")
+        if len(machines := {*row["machines"], *base[at]["machines"]}) > 1:
+            row["notes"].append(f"its runs and the base's were not all made alike: {'; '.join(sorted(machines))}")
+        if len(rows) > 1 and not row["budget"]:
+            gain = multiplier(column(base, "flops"), curve, at, row["flops"], row["bpb"], claims)
+            row["multiplier"], row["multiplier_interval"] = gain
+
+
+def fit_budget(rows: list[Row], budget: float, claims: int) -> Row:
+    """A side's best size for one budget, which the table gives in the row of the best depth that was tried."""
+    curve = [row for row in rows if row["budget"] == budget and not math.isnan(row["mean"])]
+    params, interval = best_size(column(curve, "params"), column(curve, "bpb"), claims)
+    if len(curve) > 1:
+        min(curve, key=lambda row: row["mean"])["best"] = show(params, interval, ",.0f") or "not between these depths"
+    return {"flops": budget, "params": params, "interval": interval}
+
+
+def show(value: float | None, interval: Interval, form: str) -> str:
+    if value is None:
+        return ""
+    ends = " to ".join(f"{end:{form}}" for end in interval or ())
+    return f"{value:{form}} ({ends or 'no interval'})"
+
+
+def cells(row: Row) -> dict[str, str]:
+    verdict = row.get("verdict", "")
+    if seeds := row.get("seeds_needed"):
+        verdict += f"; {'about' if seeds < MOST_SEEDS else 'at least'} {seeds} seeds"
+    return {
+        "Size": row["size"],
+        "Side": row["side"],
+        "Best setting": " ".join(row["setting"]),
+        "Bits per byte": f"{row['mean']:.4f}".replace("nan", "diverged"),
+        "Difference (95%)": show(row.get("difference"), row.get("interval"), "+.4f"),
+        "Verdict": verdict,
+        "Compute multiplier": show(row.get("multiplier"), row.get("multiplier_interval"), ".2f"),
+        "Best parameters (95%)": row.get("best", ""),
+        "Parameters": f"{row['params']:,}",
+        "Tokens": f"{row['tokens']:,}",
+        "FLOPs": f"{row['flops']:.3g}",
+        "Tokens/s": f"{row['tokens_per_s']:,.0f}",
+    }
+
+
+def plot(sides: dict[str, list[Row]], path: Path) -> str:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return "For a plot, run `pip install matplotlib` and then the same command."
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel="bits per byte, less the base's: each seed, and the interval")
+    axes.axvline(0, color="black")
+    for name, rows in sides.items():
+        for row, base in zip(rows, sides["base"], strict=True):
+            gaps, label = np.subtract(row["bpb"], base["bpb"]), f"{name} {row['size']}"
+            axes.plot(gaps, [label] * len(gaps), "k|")
+            if row.get("interval"):
+                axes.plot(row["interval"], [label, label], lw=6, alpha=0.5)
+    figure.savefig(path)
+    return f"![Differences from the base]({path.name})"
+
+
+def report(args: argparse.Namespace, rows: list[Row], arguments: str) -> None:
+    sides = {row["side"]: [other for other in rows if other["side"] == row["side"]] for row in rows}
+    base, *variants = sides.values()
+    for variant in variants:
+        judge(base, variant, len(rows) - len(base), args.margin)
+    claims = len(sides) * len(args.flops)
+    fits = {name: [fit_budget(side, budget, claims) for budget in args.flops] for name, side in sides.items()}
+    notes = "".join(
+        f"- {row['side']}{row['size'] and ' at '}{row['size']}: {note}\n" for row in rows for note in row["notes"]
+    )
+    legend = f"Seeds: {args.seeds}. A negative difference is better, and their intervals hold together at 95%."
+    text = f"{markdown_table([cells(row) for row in rows])}\n\n{legend}\n{notes}"
+    print(text)
+    last = {name: rows[-1] | {"sizes": rows} for name, rows in sides.items()}  # the largest size speaks for a side
+    results = {"seeds": args.seeds, "base": last.pop("base"), "variants": last, "iso_flops": fits}
+    without_nan = json.loads(json.dumps(results, default=str), parse_constant=lambda nan: None)
+    common.write_json(args.out / "results.json", without_nan)
+    picture = plot(sides, args.out / "report.png")
+    page = f"# Comparison\n\n```sh\n./run.sh compare {arguments}\n```\n\n{text}\n{picture}\n"
+    (args.out / "report.md").write_text(page, errors="replace")
+    common.log(f"report.md and results.json are in {args.out}")
