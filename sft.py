@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     parent, recipe = common.open_inputs(args, reading)
     config, tokenizer, base = parent[:3]
     devices = common.training_devices(args, config.head_dim)
-    rates = common.given_rates(args, RATES.suited_to(config))
+    rates = common.given_rates(args, base.rates if args.fit_data else RATES.suited_to(config))
     peak, rows = common.tuning_peak(args.init_lr_frac, base.total_batch_size), args.examples_per_step
 
     with common.Run(args, "sft", parent, recipe) as run:
@@ -62,8 +62,8 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser.flag("--num-epochs", common.at_least(1), None, "passes over the data, unless --num-iterations is given")
     parser.flag("--init-lr-frac", common.at_least(0, float), None, "multiplies every learning rate")
     about = (
-        "two epochs and 100 steps at least, at an --init-lr-frac of 0.5; or else one gentle epoch, at 0.02 "
-        "(default: if --data are all files of yours)"
+        "two epochs and 100 steps at least, at half of pretraining's rates; or else one gentle epoch, at an "
+        "--init-lr-frac of 0.02 (default: if --data are all files of yours)"
     )
     parser.add_argument("--fit-data", action=argparse.BooleanOptionalAction, help=about)
     args = common.with_data(parser.parse_args(argv), MIXTURE, VALIDATION)
