@@ -180,6 +180,7 @@ def test_what_was_written_is_what_is_read(tmp_path):
     [
         ({"question": "q", "choices": ["x", "y"], "answer": 1}, "", f"{ASK}|[B]", "an option's place"),
         ({"question": "q", "choices": ["x", "y"], "answer": "1"}, "", f"{ASK}|[B]", "an option's place"),
+        ({"question": "q", "choices": ["x", "y"], "answer": "1.00E+00"}, "", f"{ASK}|[B]", "an option's place"),
         ({"query": "q", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "A"}, "", f"{ASK}|[A]", ""),
         ({"question": "q", "options": {"A": "x", "B": "y"}, "answer": "y"}, "", "q\nA. x\nB. y|[y]", ""),
         ({"prompt": "q", "chosen": TURNS, "rejected": TURNS}, "", "q|[a]", "not used: 'prompt'"),

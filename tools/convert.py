@@ -56,8 +56,10 @@ def find_files(
     else:
         files = _choose(path, found, text_column)
     if not files:
-        formats = f"the formats are {' '.join(_FORMATS)}, also as .gz or .zst"
-        raise ValueError(f"found nothing to read in {path}: {formats}. For other text, give tok.py --extensions .py")
+        raise ValueError(
+            f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also as .gz or .zst. "
+            "For other text, give tok.py its ending, as in --extensions .py"
+        )
     if others := set(found) - set(files):
         _notice(f"{path}: left out {len(others)} file(s) of notes, settings or other formats, such as {min(others)}")
     return sorted({file.resolve(): file for file in reversed(files)}.values())
@@ -226,12 +228,14 @@ _JSON = json.JSONDecoder(parse_float=_Number)
 
 def _jsonl_records(file: Path) -> _Records:
     for number, line in enumerate(_lines(file), 1):
-        if line.strip():
+        if text := line.strip():
             try:
-                record = _JSON.decode(line.strip())
+                record = _JSON.decode(text)
             except (ValueError, RecursionError) as error:
-                cure = "JSONL has one value on each line; if one spans several lines, name the file .json"
-                record = ValueError(f"not valid JSON ({str(error).replace('line 1 ', '')}). {cure}")
+                record = ValueError(
+                    f"not valid JSON ({str(error).replace('line 1 ', '')}). JSONL has one value on each line; "
+                    "if one spans several lines, name the file .json"
+                )
             yield f"line {number}", record
 
 
@@ -381,7 +385,10 @@ def _is_list_of(value: Any, kind: Any) -> bool:
 
 def _first(item: _Item, names: Collection[str]) -> Any:
     """The first of these fields that holds something, if any does."""
-    return next((name for name in names if name in item and not _is_blank(item[name])), None)
+    for name in names:
+        if name in item and not _is_blank(item[name]):
+            return name
+    return None
 
 
 def _take(item: _Item, names: Collection[str]) -> Any:
@@ -615,8 +622,10 @@ def _read_printed(row: _Item) -> None:
 def _is_trained(item: _Item, name: str) -> bool:
     """Take out an item's marks, and say whether they allow training. What the model cannot learn is refused."""
     if key := _first(item, _REFUSED):
-        cure = "--fields ignore=NAME passes over a record's field"
-        raise ValueError(f"{name} has {key}, but the model learns only from text and its calculator; {cure}")
+        raise ValueError(
+            f"{name} has {key}, but the model learns only from text and its calculator; "
+            "--fields ignore=NAME passes over a record's field"
+        )
     allowed = True
     for key in item.keys() & _MARKS:
         if isinstance(item[key], list) and 0 in item[key] and key != "label":
@@ -703,7 +712,7 @@ def _letter(answer: Any, options: _Item, first_place: int) -> str | None:
     """The option that an answer names by its letter or, as in MMLU, by its place. None if it is just text."""
     said, texts = str(answer).strip(), options.values()
     if said not in texts:
-        said = said.removesuffix(".0")  # as pandas writes a column of whole numbers that has a gap
+        said = re.sub(r"(?i)(\.0+)?(e\+0+)?$", "", said)  # as pandas and spreadsheets may write a whole number
     letter = said if said in options else None
     if not letter and said.isdecimal() and (type(answer) is int or said not in texts):
         _notice("a number among the answers is an option's place: from 0, or from 1 if any is the count of options")

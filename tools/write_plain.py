@@ -6,45 +6,37 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import common
-import tok
-
-
-def _conversations(source: common.Source, fields: common.Fields | None) -> Iterator[dict[str, Any]]:
-    for messages, answer, letters in common._read_conversations(source, fields):
-        record: dict[str, Any] = {
-            "messages": [turn for turn in messages if turn["content"]]
-        }  # not a greeting's question
-        if letters or answer != common._said(messages[-1]["content"]):
-            record["answer"] = answer.split(common._OR) if common._OR in answer else answer
-        yield record | {"letters": letters} if letters else record
 
 
 @common.stage
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str]) -> None:
     parser = common.Parser(__doc__)
-    parser.add_argument("file", help="a file or a folder")
+    parser.add_argument("file", type=common.parse_source, help="a file or a folder, as NAME[:SPLIT][:FIRST_N]")
     parser.flag("--out", Path, None, "the new .jsonl file", required=True)
-    parser.flag("--text-column", str.lower, None, "read documents from this field, such as text, and not conversations")
+    parser.flag("--text-column", str.lower, "", "read documents from this field, such as text, and not conversations")
     common.add_fields_flag(parser)
     args = parser.parse_args(argv)
+    source, column = args.file, args.text_column
     if args.out.suffix != ".jsonl" or args.out.exists():
         parser.error("--out must be a .jsonl file that does not exist yet")
-    if args.text_column:
-        part = tok._locate(args.file, args.text_column)
-        records = [{"text": text} for text in tok._read_documents(part, args.text_column)]
-    else:
-        common.log("reading conversations; for documents, give --text-column text")
-        records = list(_conversations(common.parse_source(args.file), args.fields))
+    if source.name in (*common.task_names(), "demo", "climbmix") or source.split == "heldout":
+        parser.error("only your own files are converted; sft.py --preview 5 shows a named task, or what is held out")
+
+    files = common.source_files(source, column)
+    with common.feeder("convert", "converting") as convert:
+        if column:
+            records = [{"text": text} for file in files for text in convert.documents(file, column)][: source.limit]
+        else:
+            records = convert.conversations(files, args.fields, args.skip_bad, source.limit)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with common.write_atomically(args.out) as file:
-        file.writelines(json.dumps(record, ensure_ascii=False).encode() + b"\n" for record in records)
+        file.writelines(f"{json.dumps(record, ensure_ascii=False)}\n".encode() for record in records)
     common.log(f"wrote {len(records):,} records to {args.out}")
 
 

@@ -1,12 +1,13 @@
 """Time and peak memory of reading data, at a usual size and at ten times that. The data are made up, and seeded.
 
-    python tests/bench/reading.py [--only jsonl json parquet smoltalk tokens chinese]
+    python tests/bench/reading.py [--only jsonl json csv parquet smoltalk text tokens chinese]
 
 Each measurement has a process of its own. The seconds are its CPU time after the imports.
 """
 
 import argparse
 import contextlib
+import csv
 import io
 import json
 import multiprocessing
@@ -29,7 +30,9 @@ import support
 import common
 import tok
 
-SIZES = {"jsonl": 10_000, "json": 10_000, "parquet": 10_000, "smoltalk": 46_000, "tokens": 10**8, "chinese": 2 * 10**7}
+convert = common.load_tool("convert")
+SIZES = {"jsonl": 10_000, "json": 10_000, "csv": 10_000, "parquet": 10_000, "smoltalk": 46_000}  # conversations
+SIZES |= {"text": 2 * 10**7, "tokens": 10**8, "chinese": 2 * 10**7}  # bytes
 
 
 def chats(count):
@@ -61,13 +64,19 @@ def write(work, size, folder):
         pq.write_table(pa.table({"text": chinese(size)}), folder / "a.parquet", row_group_size=1024)
     elif work == "tokens":  # `size` bytes, in files of the usual 100 MB
         tokens = np.tile(np.array([256, *[7] * 999], "<u2"), 50_000)
-        manifest = tok._start_folder(folder, support.byte_tokenizer(), {}) | {"seconds": 0}
+        manifest = tok._start_folder(folder, support.byte_tokenizer()) | {"recipe": {}, "code": "", "seconds": 0}
         for name in (f"train_{index:05d}" for index in range(size // tokens.nbytes)):
             tokens.tofile(folder / f"{name}.tokens")
             np.full(50_000, 1000, "<u4").tofile(folder / f"{name}.lengths")
             counts = {"tokens": len(tokens), "documents": 50_000, "bytes": 0, "crc32": zlib.crc32(tokens)}
             manifest["train"].append({"name": name} | counts)
         common.write_json(folder / "tokens.json", manifest)
+    elif work == "text":  # on one line, which is the hardest to cut into pieces
+        text = "<|endoftext|>".join(support.generated_text(1009))
+        (folder / "a.txt").write_text(text * (size // len(text)))
+    elif work == "csv":
+        with (folder / "a.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["messages"], *([row["messages"]] for row in chats(size))])
     elif work == "jsonl":
         support.write_jsonl(folder / "a.jsonl", chats(size))
     elif work == "json":
@@ -84,6 +93,8 @@ def measure(work, folder):
     with contextlib.redirect_stderr(io.StringIO()):
         if work == "chinese":
             tok.main(["--data", folder / "a.parquet", "--out", folder / "tokens"])
+        elif work == "text":
+            sum(1 for _ in convert.documents(folder / "a.txt", "text"))
         elif work == "tokens":
             sum(1 for _ in common.Corpus(folder, "train"))
         else:
