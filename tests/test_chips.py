@@ -1,126 +1,41 @@
-"""What can be known of accelerators with no compiler for them: the TPU's programs as JAX lowers them, and plans."""
+"""tools/chips.py: peak speeds, eight-bit matmuls, and the flags for several hosts."""
 
-import re
-import types
-
+import chips
 import jax
-import jax.numpy as jnp
-import programs
+import numpy as np
 import pytest
-import support
 
-import common
-import pretrain
-
-CONFIG = pretrain._make_config(2, 128, 128, None, 1024, 1024, "SL")
-COLLECTIVE = r"stablehlo\.(?:all_gather|all_reduce|reduce_scatter|all_to_all|collective_permute)"
-
-
-class Tpus(common.Devices):
-    """Eight CPU devices that take the TPU's path."""
-
-    platform, kind = "tpu", "TPU v6 lite"
-
-
-@pytest.fixture
-def devices():
-    return Tpus(support.cpu_devices(8).mesh, "bfloat16", "splash", memory=31 * 2**30)
-
-
-def operations(traced):
-    """Each operation of the lowered program, with those of the functions that it calls, and the loops around it."""
-    module = traced.lower(lowering_platforms=("tpu",)).compiler_ir()
-    functions = {function.name.value: function for function in module.body if hasattr(function, "entry_block")}
-
-    def walk(outer, loops):
-        for inner in (inner for region in outer.regions for block in region for inner in block):
-            name = inner.operation.name
-            kernel = str(inner.attributes["kernel_name"]) if "kernel_name" in inner.attributes else ""
-            yield types.SimpleNamespace(
-                name=name, kernel=kernel, loops=loops, types=[str(operand.type) for operand in inner.operands]
-            )
-            callee = functions[inner.attributes["callee"].value] if name == "func.call" else inner
-            yield from walk(callee, (*loops, object()) if name == "stablehlo.while" else loops)
-
-    return list(walk(functions["main"], ()))
-
-
-def kernels(found):
-    return [sum(f"splash_mha_{kind}" in one.kernel for one in found) for kind in ("fwd", "dq", "dkv")]
-
-
-def assert_matmuls_are_bfloat16(found):
-    matmuls = [one.types for one in found if one.name == "stablehlo.dot_general"]
-    # Splash's backward pass takes each head's output times its gradient in float32. That is a sum, and no matmul.
-    matmuls = [types for types in matmuls if not (types[0] == types[1] and types[0].endswith("x128xf32>"))]
-    assert matmuls and [types for types in matmuls if not all(kind.endswith("bf16>") for kind in types)] == []
-
-
-@pytest.mark.parametrize("lengths", [(), (256, 1024)])
-def test_the_train_step_lowers_for_a_tpu(lengths, devices, monkeypatch):
-    monkeypatch.setattr(common, "_compile_step", lambda step, *_: step)
-    step = common.compile_train_step(CONFIG, devices, common.Rates(), common.Layout(32, 1024, 2), lengths=lengths)
-    with jax.set_mesh(devices.mesh):
-        arguments = common._state_shapes(CONFIG, devices), programs.batch_of(devices, 4, 1024), common.Schedule(1.0)
-        found = operations(jax.jit(step).trace(*arguments))
-    accumulation = {one.loops[0] for one in found if one.kernel}
-    inside = [one for one in found if one.loops and one.loops[0] in accumulation]
-    assert kernels(inside) == [CONFIG.depth * (len(lengths) or 1)] * 3
-    collectives = [sum(bool(re.match(COLLECTIVE, one.name)) for one in part) for part in (inside, found)]
-    assert collectives[0] == 0 < collectives[1]
-    assert_matmuls_are_bfloat16(found)
-
-
-def test_prefill_and_decode_lower_for_a_tpu(devices):
-    def rows(*shape, dtype=jnp.int32):
-        return programs.rows_of(devices, 2, *shape, dtype=dtype)
-
-    params = jax.tree.map(
-        lambda w: jax.ShapeDtypeStruct(w.shape, devices.dtype if w.ndim > 1 else w.dtype, sharding=devices.sharding()),
-        common._param_shapes(CONFIG, devices),
-    )
-    prefill = operations(common.prefill.trace(CONFIG, devices, params, rows(256)))
-    assert kernels(prefill) == [CONFIG.depth - 1, 0, 0]  # the cache needs no attention in the last layer
-    layers = [rows(CONFIG.kv_heads, 512, 128, dtype=devices.dtype)] * CONFIG.depth
-    burst = common._Burst(rows(), rows(), rows(), rows(16), rows(16, dtype="float32"), rows(3, dtype="float32"))
-    decode = operations(common._decode.trace(CONFIG, devices, params, common.Cache(rows(512), layers, layers), burst))
-    for found in (prefill, decode):
-        assert_matmuls_are_bfloat16(found)
-        assert not any(re.match(COLLECTIVE, one.name) for one in found)
-
-
-PEAKS = {"NVIDIA GB200": 2500, "NVIDIA B200": 2250, "NVIDIA A100-SXM4-40GB": 312, "NVIDIA RTX A1000": None}
-PEAKS |= {"TPU v5e": 197, "TPU v5 lite": 197, "TPU v5": 459, "TPU v5p": 459, "TPU v6e": 918, "TPU v4 lite": None}
+PEAKS = {"NVIDIA GB200": 2500, "NVIDIA B200": 2250, "NVIDIA A100-SXM4-40GB": 312, "NVIDIA RTX A1000": 0}
+PEAKS |= {"TPU v5e": 197, "TPU v5 lite": 197, "TPU v5": 459, "TPU v5p": 459, "TPU v6e": 918, "TPU v4 lite": 0}
 
 
 @pytest.mark.parametrize("kind", PEAKS)
-def test_a_chip_gets_its_own_peak_or_none(kind, monkeypatch):
-    monkeypatch.setattr(common.Devices, "kind", kind)
-    assert support.cpu_devices().peak_flops == (PEAKS[kind] and PEAKS[kind] * 1e12)
+def test_a_chip_gets_its_own_peak_or_none(kind):
+    assert chips.peak_flops(kind) == PEAKS[kind] * 1e12
 
 
-def cost(*flags):
-    args = pretrain._parse_args(["--dry-run", *flags])
-    config = pretrain._new_shape(args, args.vocab_size)
-    return pretrain._describe_cost(args, config, support.cpu_devices(), pretrain._plan(args, config))
+@pytest.mark.parametrize("size", [0, 1e-20, 1, 1e15])
+def test_an_fp8_matmul_and_its_gradients_scale_with_their_factors(size):
+    rng = np.random.default_rng(0)
+    x, weight, change = (rng.standard_normal(shape, np.float32) for shape in [(2, 40, 48), (56, 48), (2, 40, 56)])
+    found, backward = jax.vjp(lambda x, w: chips.fp8_matmul("...i,oi->...o", x, w), size * x, weight)
+    d_x, d_weight = backward(change)
+    pairs = (
+        (found, size, x @ weight.T),
+        (d_x, 1, change @ weight),
+        (d_weight, size, np.einsum("bto,bti->oi", change, x)),
+    )
+    for array, scale, expected in pairs:
+        # Rounding to two bits of mantissa errs by about 5% of a value, and to three by half of that.
+        assert np.linalg.norm(np.float64(array) - scale * np.float64(expected)) <= 0.08 * scale * np.linalg.norm(
+            expected
+        )
 
 
-def test_the_manuals_estimates_are_the_dry_runs():
-    rows = re.findall(r"(?m)^\| `(--depth.*)` \|(.*)\|$", (support.ROOT / "docs" / "cloud.md").read_text())
-    assert len(rows) == 4
-    for flags, cells in rows:
-        hours, shards, _, tokens, checkpoints = re.findall(r"([\d.]+) (?:hours|shard|GB)", cost(*flags.split()))
-        assert [cell.strip() for cell in cells.split("|")] == [shards, tokens, checkpoints, hours]
-
-
-def test_a_dry_run_gives_the_hours_and_the_epochs(tiny_tokens):
-    flags = ("--dry-run", "--data", tiny_tokens, *support.TINY, "--num-iterations", 3600, "--tokens-per-s", 256)
-    said = support.run("pretrain", *flags).stdout
-    assert "2.00 hours at 256 tokens/s" in said
-    assert f"{3600 * 512 / common.Corpus(tiny_tokens, 'train').size:.2f} epochs" in said
-
-
-def test_a_notebooks_backend_does_not_stop_the_plots(tiny_base, tmp_path):
-    (tmp_path / "base").symlink_to(tiny_base)
-    support.run("core_eval", "--report", tmp_path, env={"MPLBACKEND": "not_installed_here"})
-    assert (tmp_path / "report.png").exists()
+@pytest.mark.parametrize(
+    "flags", [("127.0.0.1:9", None, 0), ("127.0.0.1:9", 2, None), ("127.0.0.1:9", 2, 2), (None, 2, 0)]
+)
+def test_hosts_that_are_half_described_are_refused(flags, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it tried to join"))
+    with pytest.raises(ValueError, match="--coordinator HOST:PORT, --num-hosts N and a --host-id below N"):
+        chips.join_hosts(*flags)

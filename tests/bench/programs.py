@@ -96,7 +96,7 @@ def count(lines, pattern):
 
 def rows_of(devices, *shape, dtype=jnp.int32):
     """An array with `shape` on each chip."""
-    return jax.ShapeDtypeStruct((devices.count * shape[0], *shape[1:]), dtype, sharding=devices.sharding(common._AXIS))
+    return jax.ShapeDtypeStruct((devices.count * shape[0], *shape[1:]), dtype, sharding=devices.sharding(common.AXIS))
 
 
 def batch_of(devices, rows, length):
@@ -135,7 +135,7 @@ def check_training(step, program, kernel):
     with jax.set_mesh(devices.mesh):
         gradients = jax.make_jaxpr(functools.partial(common.loss_and_gradients, config, devices, layout.microbatch))
         batch = batch_of(devices, layout.rows // devices.count, layout.length)
-        ratio = matmul_flops(gradients(common._param_shapes(config, devices), batch).jaxpr) / step.flops
+        ratio = matmul_flops(gradients(common.param_shapes(config, devices), batch).jaxpr) / step.flops
     most = 4 / 3 if devices.remat else 1.01
     yield 0.99 < ratio < most, f"the weights' matmuls before Muon come to {ratio:.4f} of the model's FLOPs"
     return loop
@@ -143,12 +143,12 @@ def check_training(step, program, kernel):
 
 def programs(args, platform):
     """For each name: a function that compiles, the bytes that lie beside the program, and the platform's checks."""
-    recipe = pretrain._parse_args(["--dry-run", "--target-param-data-ratio=8", *["--remat"] * args.remat])
-    recipe.matmul, recipe.total_batch_size = args.matmul, 2**20
-    config = pretrain._make_config(args.depth, args.aspect_ratio, 128, None, 2048, 32768, "SSSL")
+    shape = [f"--depth={args.depth}", f"--aspect-ratio={args.aspect_ratio}"]
+    recipe = pretrain.parse_args([*shape, *["--remat"] * args.remat, *[f"--matmul={args.matmul}"] * bool(args.matmul)])
+    _, _, config, _, _ = pretrain.set_up(recipe, 32768)
     stand_ins = common.load_tool("stand_ins", "this check").target_devices(args.target)
     devices = common.training_devices(recipe, config.head_dim, *stand_ins)
-    state = common._state_shapes(config, devices)
+    state = common.state_shapes(config, devices)
     state_bytes = sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in jax.tree.leaves(state))
     params = jax.tree.map(
         lambda w: jax.ShapeDtypeStruct(w.shape, devices.dtype if w.ndim > 1 else w.dtype, sharding=devices.sharding()),
@@ -165,8 +165,8 @@ def programs(args, platform):
         return lambda: program.lower(config, devices, params, *arrays, **constants).compile(), state_bytes, checks
 
     def cache_of(rows, length):
-        layers = [rows_of(devices, rows, config.kv_heads, length, 128, dtype=devices.dtype)] * config.depth
-        return common.Cache(rows_of(devices, rows, length), layers, layers)
+        keys = rows_of(devices, rows, config.kv_heads, length, 128, dtype=devices.dtype)
+        return common.Cache(rows_of(devices, rows, length), [{"k": keys, "v": keys}] * config.depth)
 
     def check_decoding(program):
         loop, shape = program.loop_with(" while("), f"{replies},{config.kv_heads},512,128"
@@ -175,24 +175,26 @@ def programs(args, platform):
         yield not count(program.all_of(), COLLECTIVE), f"{count(program.all_of(), COLLECTIVE)} collectives"
 
     # The largest cache of 512 positions that `generate` makes beside the state. RL's has 16 rows at the least.
-    room = common._cache_room(config, replace(devices, memory=devices.memory - state_bytes))
+    room = common.cache_room(config, replace(devices, memory=devices.memory - state_bytes))
     row_bytes = 2 * config.depth * config.width * 512 * jnp.dtype(devices.dtype).itemsize
     replies = 1 << int(math.log2(max(16, min(room // row_bytes, 256 // devices.count if devices.count < 4 else 64))))
     floats = (rows_of(devices, replies, size, dtype="float32") for size in (16, 3))
-    burst = common._Burst(*[rows_of(devices, replies)] * 3, rows_of(devices, replies, 16), *floats)
+    burst = common.Burst(*[rows_of(devices, replies)] * 3, rows_of(devices, replies, 16), *floats)
     prompts = min(replies, 64 if devices.count >= 4 else replies // 16)
     scored = common.rows_at_once(devices, 2048)
     validated = common.rows_at_once(devices, 2048, config)
     return devices, {
         "pretrain": training(512, 2048, platform.check_efficiency, microbatch=args.device_batch_size),
-        "decode": inference(common._decode, cache_of(replies, 512), burst, checks=[check_decoding]),
+        "decode": inference(common.decode, cache_of(replies, 512), burst, checks=[check_decoding]),
         "prefill": inference(
             common.prefill,
             rows_of(devices, prompts, 256),
             checks=[functools.partial(platform.check_prefill, config, devices)],
         ),
-        "widen": inference(common._widen, cache_of(replies, 256), capacity=512),
-        "validation": inference(common._row_losses, batch_of(devices, min(validated, 512 // devices.count), 2048)),
+        "widen": inference(common.widen, cache_of(replies, 256), capacity=512),
+        "validation": inference(
+            common.row_program(common.target_log_probs), batch_of(devices, min(validated, 512 // devices.count), 2048)
+        ),
         "scoring": inference(
             core_eval._score_chunk, cache_of(scored, 2048), rows_of(devices, scored, core_eval._CHUNK + 2)
         ),
@@ -224,7 +226,7 @@ def main(platform):
         if args.keep:
             args.keep.mkdir(parents=True, exist_ok=True)
             (args.keep / f"{name}.txt").write_text(compiled.as_text())
-        peak, program = common.peak_memory(devices, compiled) + beside, Program(compiled.as_text())
+        peak, program = common.load_tool("plan").peak_memory(devices, compiled) + beside, Program(compiled.as_text())
         fits = peak <= devices.memory, f"{peak / 2**30:.2f} GiB on a chip, of {devices.memory / 2**30:.2f}"
         for passed, fact in [fits, *(fact for check in checks for fact in check(program))]:
             print(f"  {'ok' if passed else 'FAILED':6} {fact}", flush=True)

@@ -60,13 +60,14 @@ numpy.save(f"{work}/rows_{seed}.npy", numpy.concatenate(batches))
 
 def prepare(args):
     work, (*train, val) = args.out, sorted(args.corpus.glob("*.parquet"))
-    support.run("tok", "--data", args.corpus, "--val-data", val, "--vocab-size", 2048, "--out", work / "tokens")
+    flags = ("--val-data", val, "--vocab-size", 2048, "--no-keep-marks")  # words are cut as nanochat cuts them
+    support.run("tok", "--data", args.corpus, *flags, "--out", work / "tokens")
     # At the end of an uneven row group nanochat takes in fewer than 128 documents, and its later rows shift.
     (shards := work / "base_data_climbmix").mkdir(exist_ok=True)
     pq.write_table(pq.read_table(train), shards / "shard_00000.parquet", row_group_size=1024)
     shutil.copyfile(val, shards / "shard_00001.parquet")
     (work / "tokenizer").mkdir(exist_ok=True)
-    encoding = common.load_tokenizer(work / "tokens" / "tokenizer.tiktoken")._encoding
+    encoding = common.load_tokenizer(work / "tokens" / "tokenizer.tiktoken").encoding
     (work / "tokenizer" / "tokenizer.pkl").write_bytes(pickle.dumps(encoding))
 
 
@@ -99,8 +100,8 @@ def bits_per_byte(model, tokens):
 
 def equal_rows(work):
     """How many of the rows that nanochat trained on are ours, in the same place. No seed changes them."""
-    batches = pretrain._batches(
-        pretrain._open_sources([str(work / "tokens")]), "crop", common.Layout(ROWS, CONTEXT, 4), 0, 0
+    batches = pretrain.batches(
+        pretrain.open_sources([str(work / "tokens")]), "crop", common.Layout(ROWS, CONTEXT, 4), 0, 0
     )
     ours = [np.concatenate([piece.tokens for piece in row]) for _ in range(STEPS) for row in next(batches)]
     return (np.array(ours) == np.load(work / "rows_0.npy")).all(axis=1).sum()
@@ -109,7 +110,7 @@ def equal_rows(work):
 def unlike_weights(work, seeds):
     """The parameters whose fresh values are not distributed as nanochat's, by Kolmogorov and Smirnov's test."""
     theirs = [common.load_checkpoint(work / f"fresh-{seed}") for seed in seeds]
-    ours = [common._named(common.init_params(theirs[0].config, seed)) for seed in seeds]
+    ours = [common.named(common.init_params(theirs[0].config, seed)) for seed in seeds]
     for name in ours[0]:
         one, other = (np.ravel([run[name] for run in runs]) for runs in (ours, [run.weights for run in theirs]))
         if not np.allclose(one, other) and stats.ks_2samp(one, other).pvalue < 0.01 / len(ours[0]):

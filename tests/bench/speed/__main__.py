@@ -87,9 +87,9 @@ def report(title, unit, results, share_per_unit=None):
 
 def make_tokens(args, vocab_size):
     out = args.work / f"tokens-{vocab_size}"
-    support.run("tok", "--data", args.data / "corpus", "--vocab-size", vocab_size, "--out", out)
+    support.run("tok", "--data", args.data / "corpus", "--vocab-size", vocab_size, "--no-keep-marks", "--out", out)
     tokenizer = common.load_tokenizer(out / "tokenizer.tiktoken")
-    (out / "encoding.pkl").write_bytes(pickle.dumps(tokenizer._encoding))
+    (out / "encoding.pkl").write_bytes(pickle.dumps(tokenizer.encoding))
     return out, tokenizer
 
 
@@ -143,14 +143,16 @@ def time_sft(args):
 
 
 def time_rl(args):
-    """With the flags of 5f3dc90's demo."""
-    flags = common.read_json(support.ROOT / "tests" / "earlier_demos.json")["5f3dc90"]["rl.py"].partition("--data")[2]
-    time_stage(args, "RL, 80 steps", "rl", "--from", args.rl_from, "--data", *flags.split())
+    flags = """--data long-stories:4000 stories:4000 arithmetic:1000 --val-data long-stories:test --init-lr-frac 1
+    --num-iterations 80 --examples-per-step 16 --num-samples 4 --max-new-tokens 32
+    --eval-every 20 --eval-examples 128 --eval-samples 4 --save-minutes 1
+    --keep arithmetic:300 stories:1000 spelling:300 counting:300 identity:200"""
+    time_stage(args, "RL, 80 steps", "rl", "--from", args.rl_from, *flags.split())
 
 
 def time_bpe(args):
     files = sorted((args.data / "corpus").glob("*.parquet"))
-    texts = [record["text"] for file in files for _, record in common.read_records(file)]
+    texts = [text for file in files for text in common.load_tool("convert").documents(file, "text")]
     megabytes = sum(len(text.encode()) for text in texts) / 1e6
     common.write_json(args.work / "texts.json", texts)
     job = {"work": "bpe", "texts": str(args.work / "texts.json"), "bytes": megabytes, "merges": 32768 - 9}

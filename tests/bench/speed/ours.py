@@ -1,8 +1,9 @@
-"""jaxchat's side of the speed benchmark."""
+"""jaxchat's side of the speed benchmark. With --beside, the checkout may be an earlier release."""
 
 import functools
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -18,11 +19,16 @@ import pretrain
 import tok
 
 
+def find(module, name):
+    """Earlier releases kept it private."""
+    return getattr(module, name, None) or getattr(module, f"_{name}")
+
+
 def fresh_model(job):
     config = common.Config(**job["config"])
     devices = common.choose_devices(config.head_dim, job["dtype"])
     tokenizer = common.load_tokenizer(Path(job["tokens"]) / "tokenizer.tiktoken")
-    return common.make_model(config, tokenizer, devices, common.init_params(config, 0, devices))
+    return common.make_model(config, tokenizer, devices, common.init_params(config, 0))
 
 
 def matmuls(job):
@@ -31,9 +37,8 @@ def matmuls(job):
     yield "", lambda: 2 * 2048**3 * len(jax.block_until_ready([multiply(x, x) for _ in range(4)]))
 
 
-def alone(corpus):
-    """As the one source of a run. The checkout may be one from before mixtures."""
-    return [pretrain._Source("", corpus, 1.0)] if hasattr(pretrain, "_Source") else corpus
+def batches_of(corpus, packing, layout):
+    return find(pretrain, "batches")([find(pretrain, "Source")("", corpus, 1.0)], packing, layout, seed=0, first=0)
 
 
 def train(job):
@@ -43,7 +48,7 @@ def train(job):
     compile_step = functools.cache(common.compile_train_step)
     for microbatch in job["microbatches"]:
         layout = common.make_layout(devices, job["batch"] // config.context, config.context, microbatch, "the batch")
-        batches = pretrain._batches(alone(corpus), "crop", layout, seed=0, first=0)
+        batches = batches_of(corpus, "crop", layout)
 
         def run(layout=layout, batches=batches):
             nonlocal state
@@ -56,16 +61,6 @@ def train(job):
         yield f"microbatch {microbatch}", run
 
 
-def decode(job):
-    model, sampling = fresh_model(job), common.Sampling(job["new_tokens"], top_k=50)
-
-    def run():
-        *_, replies = common.stream(model, {0: job["prompts"][0]}, sampling, job["samples"])
-        return sum(len(reply.tokens) for reply in replies)
-
-    yield "", run
-
-
 def rollouts(job):
     model, sampling = fresh_model(job), common.Sampling(job["new_tokens"], top_k=50)
 
@@ -74,6 +69,9 @@ def rollouts(job):
         return sum(len(reply.tokens) for replies in groups for reply in replies)
 
     yield "", run
+
+
+decode = rollouts  # of one prompt
 
 
 def core(job):
@@ -85,7 +83,8 @@ def bpe(job):
     texts = json.loads(Path(job["texts"]).read_text())
 
     def run():
-        pieces = tok._learn_merges(tok._count_words(texts), job["merges"])
+        words = find(tok, "count_words")(texts, common.SPLIT_PATTERN)
+        pieces = find(tok, "learn_merges")(words, job["merges"])
         Path(job["out"]).write_bytes(b"\n".join(piece.hex().encode() for piece in pieces))
         return job["bytes"]
 
@@ -94,7 +93,8 @@ def bpe(job):
 
 def tokenize(job):
     def run():
-        tok.main(["--data", *job["sources"], "--out", job["tokens"], "--overwrite"])
+        shutil.rmtree(job["tokens"], ignore_errors=True)  # or it would find its work done
+        tok.main(["--data", *job["sources"], "--out", job["tokens"]])
         shards = json.loads((Path(job["tokens"]) / "tokens.json").read_text())
         return sum(shard["bytes"] for shard in shards["train"] + shards["val"]) / 1e6
 
@@ -110,7 +110,7 @@ def feed(job):
     steps = corpus.size // (layout.rows * layout.length)
 
     def run():
-        batches = pretrain._batches(alone(corpus), job["packing"], layout, seed=0, first=0)
+        batches = batches_of(corpus, job["packing"], layout)
         for _ in range(steps):
             jax.block_until_ready(common.make_batch(devices, next(batches), layout.shape))
         return steps * layout.rows * layout.length

@@ -1,9 +1,11 @@
-"""SFT and RL skip padding and rows with no weight, and learn what they would have learnt with them."""
+"""common.py's train step: what it gives a loss, and that skipping padding and rows with no weight changes nothing."""
 
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import support
 
@@ -45,10 +47,10 @@ def test_the_loss_and_gradients_are_the_padded_ones(count):
         batch = common.make_batch(devices, rows, (24, 64))
         with jax.set_mesh(devices.mesh):
             padded, trimmed = (jax.device_get(program(count, cut)(params, batch)) for cut in ((), tuple(LENGTHS)))
-        assert trimmed[0] == pytest.approx(padded[0], rel=1e-5), title
+        assert trimmed[0]["loss"] == pytest.approx(padded[0]["loss"], rel=1e-5), title
         scale = np.linalg.norm(padded[1]["lm_head"])
-        for name, expected in common._named(padded[1]).items():
-            error = np.linalg.norm(common._named(trimmed[1])[name] - expected)
+        for name, expected in common.named(padded[1]).items():
+            error = np.linalg.norm(common.named(trimmed[1])[name] - expected)
             assert error <= 1e-5 * np.linalg.norm(expected) + 1e-7 * scale, (title, name)
 
 
@@ -66,8 +68,9 @@ def test_the_loss_and_gradients_are_the_padded_ones(count):
 def test_only_what_is_computed_is_counted(count, title, tokens):
     devices = support.cpu_devices(count)
     batch = common.make_batch(devices, BATCHES[title], (24, 64))
+    params = common.make_state(CHECKPOINT.config, devices, CHECKPOINT).params
     with jax.set_mesh(devices.mesh):
-        assert jax.jit(lambda batch: common._tokens_computed(devices, batch, 1, LENGTHS))(batch) == tokens
+        assert program(count, tuple(LENGTHS))(params, batch)[0]["tokens"] == tokens
 
 
 def test_a_length_is_compiled_only_if_it_pays(monkeypatch):
@@ -84,3 +87,44 @@ def test_validation_is_the_same_with_less_padding():
     assert common.bits_per_byte(model, rows, layout, LENGTHS) == pytest.approx(
         common.bits_per_byte(model, rows, layout)
     )
+
+
+# ---- A loss or an optimizer of the user's
+
+
+def gradients_under(loss, devices, batch):
+    """The weights, and their gradients."""
+    params = common.make_state(CHECKPOINT.config, devices).params
+    step = jax.jit(functools.partial(common.loss_and_gradients, CHECKPOINT.config, devices, 1, loss=loss))
+    return jax.device_get((params, step(params, batch)[1]))
+
+
+@pytest.mark.parametrize("way", ["indexing", "plain", "twin"])
+def test_a_table_gets_its_whole_gradient_for_any_ids_in_bfloat16(way):
+    def loss(config, devices, params, batch):
+        table, ids = params["tables"]["wte"], 3 * batch.inputs
+        ops = devices if way == "twin" else common.Plain()
+        return (table[ids] if way == "indexing" else ops.look_up(table, ids, jnp.bfloat16)).astype(
+            jnp.float32
+        ).sum(), {}
+
+    devices = support.cpu_devices(dtype="bfloat16")
+    batch = common.make_batch(devices, [[common.Example(np.full(2001, 7))]], (1, 2000))
+    gradient = gradients_under(loss, devices, batch)[1]["tables"]["wte"]
+    assert gradient[21].tolist() == [2000] * 32 and gradient.sum() == 2000 * 32
+
+
+def test_the_train_step_gives_the_model_plain_arrays():
+    def loss(config, devices, params, batch):
+        return sum((weight**2).sum() for weight in jax.tree.leaves(params)), {}
+
+    devices = support.cpu_devices()
+    params, found = gradients_under(loss, devices, common.make_batch(devices, [], (1, 8)))
+    jax.tree.map(lambda gradient, weight: np.testing.assert_allclose(gradient, 2 * weight), found, params)
+
+
+def test_an_optimizer_that_drops_the_weight_decay_is_noticed(monkeypatch, capsys):
+    monkeypatch.setattr(common, "muon", lambda rate, dtype: optax.with_extra_args_support(optax.adam(rate)))
+    config = common.Config(1, 32, 2, 1, 8, 265, "L")
+    common.compile_train_step(config, support.cpu_devices(), common.Rates(), common.Layout(1, 8, 1))
+    assert "--weight-decay does nothing" in capsys.readouterr().err

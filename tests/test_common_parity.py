@@ -1,27 +1,16 @@
 """Against numbers recorded from nanochat. seeded.json and sizing.json lie here; the rest needs the reference data."""
 
-import collections
 import json
 import math
-import os
-import pickle
-import random
-import shutil
-import sys
-import types
-import zipfile
 
+import import_nanochat
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import regex
-import rustbpe
 import support
 
 import common
 import pretrain
-import tok
 from common import Example, Schedule
 
 SEEDED = json.loads((support.ROOT / "tests" / "seeded.json").read_text())
@@ -36,8 +25,13 @@ def logits_of(config, devices, params, inputs):
 def gradients_of(checkpoint, devices, batch):
     params = common.make_state(checkpoint.config, devices, checkpoint).params
     run = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))
-    loss, gradients = run(checkpoint.config, devices, 1, params, batch)
-    return float(loss), common._named(jax.device_get(gradients))
+    measured, gradients = run(checkpoint.config, devices, 1, params, batch)
+    return float(measured["loss"]), common.named(jax.device_get(gradients))
+
+
+def with_our_names(config, arrays):
+    ours = {import_nanochat.their_name(name): name for name in common.named(common.param_specs(config))}
+    return {ours[name.removesuffix(".weight")]: np.float32(array) for name, array in arrays.items()}
 
 
 def as_batch(devices, tokens):
@@ -67,7 +61,8 @@ def seeded():
         name: 0.1 * rng.standard_normal(size) + (name == "resid_lambdas") for name, size in SEEDED["shapes"].items()
     }
     names = ("n_layer", "n_embd", "n_head", "n_kv_head", "sequence_len", "vocab_size", "window_pattern")
-    config, weights = common.Config(*(shape[name] for name in names)), support.NANOCHAT._from_nanochat(arrays)
+    config = common.Config(*(shape[name] for name in names))
+    weights = with_our_names(config, arrays)
     common.check_weights(config, weights)
     return common.Checkpoint(config, None, None, weights, {}, {}), rng.randint(0, 128, (5, 2, 161))
 
@@ -79,7 +74,7 @@ def test_seeded_logits_and_gradients(seeded):
     np.testing.assert_allclose(scores[0, -1], SEEDED["last_logits_row0"], rtol=0, atol=1e-4)
     loss, gradients = gradients_of(checkpoint, devices, as_batch(devices, rows[0]))
     assert loss == pytest.approx(SEEDED["loss"][0], abs=1e-4)
-    norms = {name: float(norm) for name, norm in support.NANOCHAT._from_nanochat(SEEDED["grad_norm"]).items()}
+    norms = {name: float(norm) for name, norm in with_our_names(checkpoint.config, SEEDED["grad_norm"]).items()}
     assert {name: np.linalg.norm(gradient) for name, gradient in gradients.items()} == pytest.approx(norms, rel=1e-4)
 
 
@@ -96,10 +91,9 @@ def test_seeded_steps(seeded):
 
 
 def plan_for(*flags):
-    args = pretrain._parse_args(["--dry-run", *map(str, flags)])
-    shape = args.depth, args.aspect_ratio, args.head_dim, args.kv_heads, args.max_seq_len
-    config = pretrain._make_config(*shape, args.vocab_size, args.window_pattern)
-    return args, config, pretrain._plan(args, config)
+    args = pretrain.parse_args(list(map(str, flags)))
+    _, _, config, _, plan = pretrain.set_up(args, 32768)
+    return args, config, plan
 
 
 @pytest.mark.parametrize("row", SIZING, ids=lambda row: f"d{row['depth']}-{row['target_param_data_ratio']}")
@@ -144,23 +138,10 @@ def test_a_step_count_or_a_flop_target_changes_only_the_steps():
 def test_the_schedule_of_2000_steps(step, multiplier, momentum):
     args, _, plan = plan_for("--depth", 12, "--num-iterations", 2000)
     decay = 0.28 * math.cos(math.pi / 2 * step / 2000) ** 2
-    assert pretrain._schedule(args, plan, step) == pytest.approx((multiplier, momentum, decay))
+    assert pretrain.schedule(args, plan, step) == pytest.approx((multiplier, momentum, decay))
 
 
 # ---- The tokenizer
-
-
-@pytest.mark.parametrize("alphabet", ["ab ", "aaab  \n", "abcdefgh12 '.,\t\r\n", "aé한🙂\u0661 \u00a0\u2003\x1c\x85\n"])
-def test_merges_equal_rustbpes_on_text_full_of_ties_and_runs(alphabet):
-    rng = random.Random(alphabet)
-    texts = ["".join(rng.choices(alphabet, k=rng.randrange(80))) for _ in range(150)]
-    words = tok._count_words(texts)
-    assert words == collections.Counter(word for text in texts for word in regex.findall(common.SPLIT_PATTERN, text))
-    reference = rustbpe.Tokenizer()
-    reference.train_from_iterator(iter(texts), 500, pattern=common.SPLIT_PATTERN)
-    expected = [bytes(piece) for piece, _ in sorted(reference.get_mergeable_ranks(), key=lambda pair: pair[1])]
-    assert len(expected) > 400
-    assert tok._learn_merges(words, 500) == expected
 
 
 @pytest.fixture(scope="module")
@@ -168,20 +149,17 @@ def golden(shared):
     return shared / "golden"
 
 
-def test_golden_merges(shared, golden, tmp_path):
-    val = support.write_jsonl(tmp_path / "val.jsonl", [{"text": "Given apart, so that the whole shard is trained on."}])
-    shard = shared / "data" / "corpus" / "shard_00000.parquet"
-    tok.main(["--data", str(shard), "--val-data", str(val), "--vocab-size", "2048", "--out", str(tmp_path / "out")])
-    assert (tmp_path / "out" / "tokenizer.tiktoken").read_bytes() == (golden / "tokenizer.tiktoken").read_bytes()
-
-
-def test_golden_tokens_and_masks(golden):
+def test_golden_tokens_and_masks(golden, tmp_path):
     tokenizer, recorded = common.load_tokenizer(golden / "tokenizer.tiktoken"), common.read_json(golden / "tokens.json")
     for case in recorded["texts"]:
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["text"]
-    for case in recorded["conversations"]:
-        example = tokenizer.render(common._Reader("golden", {})(case["messages"], "").messages)
+    file = support.write_jsonl(
+        tmp_path / "chats.jsonl", [{"messages": x["messages"]} for x in recorded["conversations"]]
+    )
+    conversations = common.load_conversations(common.Source(str(file)), tokenizer)
+    for case, conversation in zip(recorded["conversations"], conversations, strict=True):
+        example = tokenizer.render(conversation.messages)
         assert (example.tokens.tolist(), example.trained.tolist()) == (case["ids"], case["mask"])
 
 
@@ -218,7 +196,7 @@ def test_golden_gradients(golden, trained):
     arrays = recorded["inputs"], recorded["targets"], np.ones((2, 256), np.float32)
     loss, gradients = gradients_of(trained, devices, common.Batch(*common.split_rows(devices, *arrays)))
     assert loss == pytest.approx(recorded["loss"], abs=1e-4)
-    expected = support.NANOCHAT._from_nanochat(read_arrays(golden / "grads.npz"))
+    expected = with_our_names(trained.config, read_arrays(golden / "grads.npz"))
     assert gradients.keys() == expected.keys()
     for name in expected:
         assert np.linalg.norm(gradients[name] - expected[name]) <= 1e-4 * np.linalg.norm(expected[name]), name
@@ -229,8 +207,8 @@ def test_golden_optimizer_steps(golden, trained):
     columns = (recorded[name].tolist() for name in ("lr_multiplier", "muon_momentum", "muon_weight_decay"))
     losses, params = train(trained, recorded, recorded["rows"], map(Schedule, *columns))
     assert losses == pytest.approx(recorded["loss"], abs=1e-4)
-    expected = support.NANOCHAT._from_nanochat(read_arrays(golden / "weights_after_steps.npz"))
-    for name, weight in common._named(params).items():
+    expected = with_our_names(trained.config, read_arrays(golden / "weights_after_steps.npz"))
+    for name, weight in common.named(params).items():
         change = np.linalg.norm(expected[name] - trained.weights[name])
         assert np.linalg.norm(weight - expected[name]) <= 1e-2 * change, name
 
@@ -243,85 +221,3 @@ def test_golden_greedy_text(golden, trained):
     for case, (reply,) in zip(cases, common.generate(support.make_model(trained), prompts, sampling), strict=True):
         assert reply.tokens[: case["max_tokens"]] == case["ids"]
         assert tokenizer.decode(case["ids"]) == case["text"]
-
-
-# ---- Importing
-
-
-class Call:
-    """Pickles as a call of `function`."""
-
-    def __init__(self, function, *arguments):
-        self.reduced = function, arguments
-
-    def __reduce__(self):
-        return self.reduced
-
-
-def save_like_torch(path, tensors, monkeypatch):
-    """The zip that torch.save writes for a state dict, made without torch. Other values are pickled as they are."""
-
-    def stand_in(module, name):
-        """Pickle writes only the name, but checks that it leads somewhere."""
-        if module not in modules:
-            monkeypatch.setitem(sys.modules, module, modules.setdefault(module, types.ModuleType(module)))
-        setattr(modules[module], name, type(name, (), {"__module__": module}))
-        return getattr(modules[module], name)
-
-    modules, state = {}, collections.OrderedDict()
-    kinds = {"float32": stand_in("torch", "FloatStorage"), "bfloat16": stand_in("torch", "BFloat16Storage")}
-    rebuild = stand_in("torch._utils", "_rebuild_tensor_v2")
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value):
-            return value if isinstance(value, tuple) and value[:1] == ("storage",) else None
-
-    with zipfile.ZipFile(path, "w") as archive:
-        for key, (name, array) in enumerate(tensors.items()):
-            state[name] = array
-            if isinstance(array, np.ndarray):  # as a view: transposed, and three elements into its storage
-                archive.writestr(f"model/data/{key}", bytes(3 * array.itemsize) + array.T.tobytes())
-                storage = "storage", kinds[array.dtype.name], str(key), "cuda:0", 3 + array.size
-                strides = (1, len(array))[: array.ndim]
-                state[name] = Call(rebuild, storage, 3, array.shape, strides, False, collections.OrderedDict())
-        state._metadata = {"": {"version": 1}}
-        with archive.open("model/data.pkl", "w") as file:
-            Pickler(file, protocol=2).dump(state)
-
-
-def import_model(model, tokenizer, out):
-    pretrain.main(["--import-nanochat", str(model), "--tokenizer", str(tokenizer), "--out", str(out)])
-    return common.load_checkpoint(out)
-
-
-@pytest.mark.parametrize("form", ["npz", "float32", "bfloat16"])
-def test_a_compiled_models_file_and_a_pickled_tokenizer_import(golden, trained, tmp_path, monkeypatch, form):
-    dtype = jnp.dtype("float32" if form == "npz" else form)
-    arrays = {f"_orig_mod.{name}": a.astype(dtype) for name, a in read_arrays(golden / "model_000700.npz").items()}
-    shutil.copy(golden / "meta_000700.json", tmp_path)
-    if form == "npz":
-        np.savez(model := tmp_path / "model_000700.npz", **arrays)
-    else:
-        save_like_torch(model := tmp_path / "model_000700.pt", arrays, monkeypatch)
-    imported = import_model(model, golden / "tokenizer.pkl", tmp_path / "out")
-    assert imported.config == common.Config(4, 64, 2, 2, 256, 2048, "SSSL")
-    assert imported.tokenizer.serialize() == (golden / "tokenizer.tiktoken").read_bytes()
-    for name, weight in trained.weights.items():
-        np.testing.assert_array_equal(imported.weights[name], weight.astype(dtype).astype(np.float32), strict=True)
-
-
-@pytest.mark.parametrize("carrier", ["tokenizer.pkl", "model_1.pt", "model_1.npz"])
-def test_no_imported_file_can_run_code(tmp_path, monkeypatch, carrier):
-    marker = tmp_path / "marker"
-    payload = Call(os.mkdir, str(marker))
-    pickle.loads(pickle.dumps(payload))
-    marker.rmdir()  # so it does work on a reader that trusts it
-
-    (tmp_path / "tokenizer.pkl").write_bytes(pickle.dumps(payload))
-    (tmp_path / "tokenizer.tiktoken").write_bytes(support.byte_tokenizer().serialize())
-    save_like_torch(tmp_path / "model_1.pt", {"lm_head.weight": payload}, monkeypatch)
-    np.savez(tmp_path / "model_1.npz", weight=np.array([payload]))
-    model, tokenizer = ("model_1.pt", carrier) if carrier.endswith(".pkl") else (carrier, "tokenizer.tiktoken")
-    with pytest.raises(common.UserError, match=f"cannot import .*{carrier}.*(refused|allow_pickle)"):
-        import_model(tmp_path / model, tmp_path / tokenizer, tmp_path / "out")
-    assert not marker.exists()

@@ -1,4 +1,4 @@
-"""The cache, sampling, the calculator, and the rollouts that RL trains on."""
+"""common.py's cache, sampling and calculator, and the rollouts that RL trains on."""
 
 import functools
 import threading
@@ -48,8 +48,17 @@ def feed(model, cache, tokens, starts):
 
 def junk_cache(rows):
     """Whatever a cache holds past a row's position must not matter."""
-    layers = list(np.random.default_rng(0).standard_normal((CONFIG.depth, rows, 1, 192, 16), np.float32))
-    return common.Cache(np.full((rows, 192), 9, np.int32), layers, layers)
+    layers = np.random.default_rng(0).standard_normal((CONFIG.depth, rows, 1, 192, 16), np.float32)
+    return common.Cache(np.full((rows, 192), 9, np.int32), [{"k": junk, "v": junk} for junk in layers])
+
+
+def in_bursts(model, prompt, sampling, steps, place=0):
+    """The reply to a prompt at that place among `generate`'s, decoded alone and `steps` at a time."""
+    row = common.Continuation(prompt, sampling, place, 0)
+    cache = common.fill_cache(model, [prompt], 1, common.bucket(len(prompt) + sampling.max_tokens))
+    while not row.done:
+        cache = common.advance(model, cache, [row], steps)
+    return row.reply
 
 
 def log_softmax(scores):
@@ -119,8 +128,7 @@ def test_nine_tokens_give_the_same_logits_beside_a_longer_prompt(model):
     short, long = random_tokens(9), random_tokens(25)
     _, cache = run(model.devices, jax.device_get(model.params), np.array([short[:4] + [0] * 16, long[:20]]))
     room = [(0, 0), (0, 0), (0, 5), (0, 0)]
-    keys, values = ([np.pad(layer, room) for layer in layers] for layers in cache[1:])
-    cache = common.Cache(np.pad(cache.tokens, room[1:3]), keys, values)
+    cache = common.Cache(np.pad(cache.tokens, room[1:3]), jax.tree.map(lambda x: np.pad(x, room), cache.layers))
     scores, _ = feed(model, cache, [short[4:], long[20:]], [4, 20])
     np.testing.assert_allclose(scores[0], full_pass(model, short)[4:], atol=1e-5)
     np.testing.assert_allclose(scores[1], full_pass(model, long)[20:], atol=1e-5)
@@ -169,7 +177,7 @@ def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_k, top_p):
 
     (replies,) = common.generate(model, [QUESTION], Sampling(1, temperature, top_k, top_p), samples=draws)
     inputs = (np.tile(np.float32(row), (draws, 1)) for row in (scores, [temperature, top_k, top_p]))
-    on_accelerators = jax.jit(common._sample)(*inputs, np.random.default_rng(0).random(draws, np.float32))
+    on_accelerators = jax.jit(common.sample)(*inputs, np.random.default_rng(0).random(draws, np.float32))
     for tokens in ([token for reply in replies for token in reply.tokens], on_accelerators):
         counts = np.bincount(tokens, minlength=265)
         assert counts.sum() == draws
@@ -179,13 +187,33 @@ def test_tokens_are_drawn_as_often_as_they_should_be(temperature, top_k, top_p):
         assert np.abs(np.cumsum((counts - expected)[ranked])).max() < 2 * np.sqrt(draws)
 
 
+@pytest.mark.parametrize("sample", [common.sample, common._sample_on_cpu])
+@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(50, 1, 50), (70, 1, 70), (0, 0.3, 29), (50, 0.5, 25)])
+def test_top_k_and_top_p_take_logits_of_any_size(sample, top_k, top_p, kept):
+    scores = np.tile(np.float32([*(-300 - 1e-3 * np.arange(99)), -1e30]), (500, 1))
+    settings = np.tile(np.float32([1, top_k, top_p]), (500, 1))
+    tokens = jax.jit(sample)(scores, settings, np.linspace(0, 1, 500, endpoint=False, dtype=np.float32))
+    assert set(tokens.tolist()) == set(range(kept))
+
+
+SETTINGS = [(0, 50, 1), (1, 50, 1), (1, 0, 1), (2, 100, 0.9), (0.6, 5, 0.8)]
+
+
+@pytest.mark.parametrize("sample", [common.sample, common._sample_on_cpu])
+def test_a_rows_token_does_not_depend_on_its_neighbours_settings(sample):
+    rng, draw = np.random.default_rng(0), jax.jit(sample)
+    scores, noise = np.float32(rng.integers(0, 8, (40, 300))), rng.random(40, np.float32)  # with ties
+    mixed = draw(scores, np.float32(SETTINGS * 8), noise)
+    for at, settings in enumerate(SETTINGS):
+        assert draw(scores, np.float32([settings] * 40), noise)[at::5].tolist() == mixed[at::5].tolist()
+
+
 def test_a_reply_depends_on_neither_the_batch_nor_the_devices_nor_the_burst(model):
     prompts, sampling = [random_tokens(length) for length in (3, 12, 1, 7, 9)], Sampling(20, top_k=50, seed=3)
     together = common.generate(model, prompts, sampling)
     assert common.generate(support.make_model(CHECKPOINT, count=8), prompts, sampling) == together
     for index, prompt in enumerate(prompts):
-        *_, alone = common.stream(model, {index: prompt}, sampling, burst=4)
-        assert alone == together[index]
+        assert [in_bursts(model, prompt, sampling, 4, index)] == together[index]
 
 
 def test_a_cache_that_grows_gives_the_replies_of_one_that_does_not(model):
@@ -200,19 +228,20 @@ def test_a_failure_in_one_batch_stops_the_other(model, monkeypatch):
     """Ctrl-C takes the same path."""
     started, bursts = threading.Event(), []
 
-    def stream(model, prompts, *_, **__):
-        if 0 in prompts:
+    def advance(model, cache, rows, steps):
+        if rows[0].prompt == QUESTION:
             started.wait(60)
             raise common.UserError("the first batch")
+        bursts.append(steps)
         started.set()
-        for burst in range(2000):
-            time.sleep(0.01)
-            bursts.append(burst)
-            yield []
+        time.sleep(0.01)
+        for row in rows:
+            row.done = len(bursts) == 2000
+        return cache
 
-    monkeypatch.setattr(common, "stream", stream)
+    monkeypatch.setattr(common, "advance", advance)
     with pytest.raises(common.UserError, match="the first batch"):
-        common.generate(model, [QUESTION] * 2, Sampling(), samples=64)
+        common.generate(model, [QUESTION, QUESTION[1:]], Sampling(), samples=64)
     assert 0 < len(bursts) < 2000
 
 
@@ -220,7 +249,7 @@ def test_many_lengths_and_settings_compile_few_programs(model):
     assert all(length <= common.bucket(length) <= max(32, 2 * length) for length in range(1, 8193))
     assert len({common.bucket(length) for length in range(1, 8193)}) <= 14
 
-    programs = (common.prefill, common._widen, common._decode)
+    programs = (common.prefill, common.widen, common.decode)
     before = [program._cache_size() for program in programs]
     for length in range(1, 17):
         prompts = [random_tokens(length, seed) for seed in range(5 + length % 4)]
@@ -241,7 +270,7 @@ def test_a_reply_stops_at_an_end_token_and_keeps_it(end):
 @pytest.mark.parametrize("burst", [4, 16])
 def test_a_result_is_forced_into_the_stream_and_the_model_reads_it(expression, result, burst):
     model = scripted([SPECIAL.assistant_start, *call(expression)])
-    *_, (reply,) = common.stream(model, {0: QUESTION}, Sampling(40, temperature=0), burst=burst)
+    reply = in_bursts(model, QUESTION, Sampling(40, temperature=0), burst)
     forced = output(result) if result else []
     assert reply.tokens[: 5 + len(forced)] == call(expression) + forced
     assert reply.sampled == [True] * 5 + [False] * len(forced) + [True] * (35 - len(forced))
@@ -320,11 +349,11 @@ ROLLOUTS = (8, 48)
 
 
 def rollout_batch(model, groups):
-    return common.make_batch(model.devices, [row for group in groups for row in rl._rollout_rows(*group)], ROLLOUTS)
+    return common.make_batch(model.devices, rl.training_rows([rl.Group(*group) for group in groups], []), ROLLOUTS)
 
 
 def train_on(model, batch):
-    params = common.make_state(CONFIG, model.devices, with_weights(common._named(jax.device_get(model.params)))).params
+    params = common.make_state(CONFIG, model.devices, with_weights(common.named(jax.device_get(model.params)))).params
     return jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))(CONFIG, model.devices, 2, params, batch)
 
 
@@ -375,10 +404,10 @@ def test_rl_follows_the_policy_gradient(model):
         log_probabilities = jax.nn.log_softmax(run(model.devices, params, tokens)[0])
         return jnp.mean(advantages * log_probabilities[rows, positions, chosen])
 
-    ascent = common._named(jax.device_get(jax.jit(jax.grad(objective))(jax.device_get(model.params))))
+    ascent = common.named(jax.device_get(jax.jit(jax.grad(objective))(jax.device_get(model.params))))
     _, gradients = train_on(model, rollout_batch(model, groups))
     del gradients["backout_lambda"]  # at depth 2 it only scales what is then normalised, so this is rounding
-    for name, gradient in common._named(jax.device_get(gradients)).items():
+    for name, gradient in common.named(jax.device_get(gradients)).items():
         assert np.linalg.norm(gradient + ascent[name]) < 1e-4 * np.linalg.norm(ascent[name]), name
 
 
@@ -391,7 +420,7 @@ def test_rl_trains_on_the_log_probabilities_of_the_model_that_sampled(monkeypatc
 
     monkeypatch.setattr(common, "_sample_on_cpu", spy)
     # No other test uses this burst, so the spy is compiled in here and nowhere else.
-    *_, (reply,) = common.stream(model, {0: QUESTION}, Sampling(20, top_k=50), burst=5)
+    reply = in_bursts(model, QUESTION, Sampling(20, top_k=50), 5)
     jax.effects_barrier()
     assert reply.tokens[:9] == call("6*7") + output("42")
     when_sampled = log_softmax(np.array(seen))[range(len(seen)), reply.tokens][reply.sampled]
@@ -401,6 +430,6 @@ def test_rl_trains_on_the_log_probabilities_of_the_model_that_sampled(monkeypatc
     for position in np.flatnonzero(trained[0]):
         only_here = np.zeros(ROLLOUTS, np.float32)
         only_here[0, position] = trained.sum()
-        loss, _ = train_on(model, batch._replace(weights=common.split_rows(model.devices, only_here)[0]))
-        when_trained.append(-float(loss))
+        measured, _ = train_on(model, batch._replace(weights=common.split_rows(model.devices, only_here)[0]))
+        when_trained.append(-float(measured["loss"]))
     np.testing.assert_allclose(when_trained, when_sampled, atol=1e-4)
