@@ -47,7 +47,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from fractions import Fraction
 from functools import partial
@@ -384,7 +384,7 @@ def block(
 def locate(tokens: Array, past: tuple[Cache, Array] | None) -> Inputs:
     """Place `tokens` at the start of their rows, or after what a cache holds."""
     rows, positions = jnp.indices(tokens.shape, sparse=True)
-    history = tokens
+    history = jnp.asarray(tokens)
     if past:
         cache, start = past
         positions += start[:, None]
@@ -937,10 +937,12 @@ class Devices(Plain):
         return wrapped(x)
 
     def attend(self, config: Config, tokens: Array, q: Array, k: Array, v: Array, window: int) -> Array:
+        if not _is_banded(config):
+            return super().attend(config, tokens, q, k, v, window)
         tile = self.tile_for(q.shape[2])
-        if self.attention == "splash" and _is_banded(config):
+        if self.attention == "splash":
             return _splash_attention(q, k, v, window, tile, interpret=self.on_cpu)
-        if self.attention == "cudnn" and _is_banded(config):
+        if self.attention == "cudnn":
             return _library_attention(q, k, v, window, "cudnn")
         return _blocked_attention(config, tokens, q, k, v, window, tile)
 
@@ -1173,7 +1175,9 @@ def step_fits(config: Config, devices: Devices, rows: int, length: int) -> bool:
     fixed = _state_bytes(config) // devices.count + (size + 4) * count_params(config)
     head = (2 * size + 4) * config.vocab_size * min(rows * length, _CHUNK_POSITIONS)
     layer = size * config.width * (12 + 2 * config.mlp_ratio)  # for one token
-    if devices.attention == "blocked" or not _is_banded(config):  # it stores the scores
+    if not _is_banded(config):  # plain and blocked attention store their scores
+        layer += 8 * config.heads * length
+    elif devices.attention == "blocked":
         layer += 8 * config.heads * np.minimum(np.add(config.windows, length / 8), 0.6 * length).mean()
     token = 3 * layer + 3 * size * config.width * config.depth if devices.remat else layer * config.depth
     return fixed + head + token * rows * length < 0.93 * (devices.memory or math.inf)
@@ -1365,10 +1369,9 @@ _cpu_linear.defvjp(lambda *factors: (jnp.inner(*factors), factors), _cpu_gradien
 def _blocked_attention(config: Config, tokens: Array, q: Array, k: Array, v: Array, window: int, size: int) -> Array:
     """Plain attention on `size` queries at a time, each against only the keys that they could see."""
     T = q.shape[2]
-    reach = window if _is_banded(config) else T
     blocks = []
     for first in range(0, T, size):
-        last, oldest = min(first + size, T), max(0, first - reach)
+        last, oldest = min(first + size, T), max(0, first - window)
         seen = visible(config, tokens, jnp.arange(first, last)[None], jnp.arange(oldest, last), window)
         blocks.append(plain_attention(q[:, :, first:last], k[:, :, oldest:last], v[:, :, oldest:last], seen))
     return jnp.concatenate(blocks, axis=2)
@@ -1724,22 +1727,22 @@ def _is_banded(config: Config) -> bool:
 
 
 def _probe(config: Config, params: Params) -> Array:
-    """Sixteen logits at each position of two rows that part at position 13; and of the last again, from the cache."""
+    """Sixteen logits at each position of two rows that part at 13. Then each cache takes the other's next five."""
     config = replace(config, short_window=5, window_pattern="SL")  # so that a window's edge shows in so few tokens
     tokens = jnp.array([[*b"The people in our world"], [*b"The people inside a car"]]).at[:, ::16].set(config.bos)
     hidden, cache = forward(config, Plain(), params, tokens)
-    again, _ = forward(config, Plain(), params, tokens[:, -1:], (cache, jnp.array([22, 22])))
+    again, _ = forward(config, Plain(), params, tokens[::-1, 13:18], (cache, jnp.array([13, 13])))
     return logits(config, params["lm_head"], jnp.hstack([hidden, again]))[..., 97:113]  # the letters a to p
 
 
 @functools.cache
 def _probe_layers(config: Config) -> np.ndarray:
     """With random weights, since a part whose weights start at zero would not show."""
-    rng = np.random.default_rng(0)
+    rng = np.random.RandomState(0)  # which NumPy promises never to change
 
     @functools.cache  # the layers share their arrays, which keeps a large model's check small
     def noise(last_key: Any, shape: tuple[int, ...]) -> Array:
-        values = np.resize(rng.standard_normal(10_007, np.float32), shape)
+        values = np.resize(rng.randn(10_007).astype(np.float32), shape)
         return jax.device_put(values / math.sqrt(shape[-1]) if len(shape) > 1 else 0.7 + 0.1 * values, _cpu())
 
     return _on_host(_probe, config, tree.map_with_path(lambda path, x: noise(path[-1], x.shape), param_specs(config)))
@@ -1755,20 +1758,26 @@ def check_causal(config: Config) -> None:
 
 def can_decode(config: Config) -> bool:
     """Whether the cache gives the logits that a full pass does."""
-    return _agree(*_probe_layers(config)[0, -2:])
+    scores = _probe_layers(config)
+    return _agree(scores[1, 13:18], scores[0, 23:])
 
 
 def own_logits(config: Config, weights: dict[str, np.ndarray]) -> list[float]:
-    """What this code makes of these weights. It is stored with them, so that other code shows."""
+    """What this code makes of these weights."""
     params = tree.map_with_path(lambda path, _: weights[array_name(path)], param_specs(config))
-    return _on_host(_probe, config, params)[0, :-1].ravel().tolist()
+    return _on_host(_probe, config, params)[0, :23].ravel().tolist()
+
+
+def _signature(checkpoint: Checkpoint) -> list[Any]:
+    """Stored with weights, so that other code shows. Early in a run some are near zero, and only random ones show it."""
+    config = checkpoint.config
+    return [config.windows, own_logits(config, checkpoint.weights), _probe_layers(config)[0, :23].tolist()]
 
 
 def check_model(checkpoint: Checkpoint, other_code: bool = False) -> None:
     """Refuse weights that were trained as another model. It starts JAX, so loading leaves it until hosts have met."""
-    config, probe = checkpoint.config, () if other_code else checkpoint.probe  # formats 1 and 2 have none
-    check_causal(config)
-    if probe and (probe[0] != config.windows or not _agree(probe[1], own_logits(config, checkpoint.weights))):
+    check_causal(checkpoint.config)
+    if checkpoint.probe and not (other_code or all(map(_agree, checkpoint.probe, _signature(checkpoint)))):
         raise UserError(
             f"{checkpoint.folder} was trained by other model code: {__file__} turns its weights into other logits. "
             "Open it with the code that trained it or, if you mean this, add --other-code"
@@ -2149,7 +2158,7 @@ class Checkpoint(NamedTuple):
     # These three come with loading.
     fingerprint: str = ""  # of the weights and the tokenizer
     folder: Path | None = None
-    probe: Sequence[Any] = ()  # the windows, and `own_logits`, by the code that saved it
+    probe: Sequence[Any] = ()  # its `_signature` by the code that saved it; formats 1 and 2 have none
 
 
 def named(pytree: Any) -> Fields:
@@ -2237,7 +2246,7 @@ def save_checkpoint(folder: Path | str, checkpoint: Checkpoint) -> None:
             raise UserError(f"{name} is no longer finite, so {folder} was not written. Lower the learning rates.")
     record: Fields = {"format": _CHECKPOINT_FORMAT, "config": asdict(config), "run": run, "files": {}}
     record |= {"base": base._asdict() | {"rates": base.rates._asdict()}, "tokenizer": tokenizer.fingerprint}
-    record["probe"] = config.windows, own_logits(config, weights)
+    record["probe"] = _signature(checkpoint)
     _finish_renames(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -2759,23 +2768,28 @@ def read_jsonl(path: Path, **options: Any) -> Iterator[tuple[str, Any]]:
                 raise UserError(f"{path}, line {number}: not valid JSON in UTF-8 ({error})") from None
 
 
+# Each turn's role, the type of its content, and its count of keys: another key might say not to train on it.
+_PLAIN_TURNS = "(system:str:2 )?(user:str:2 assistant:(str|list):2 ?)+"
+
+
 def _plain_records(path: Path, prompts_only: bool) -> list[Fields]:
     """Without the converter: `messages`, or a `question` or `prompt`; and perhaps an `answer` and `letters`."""
-    records, ignored = [], set()
+    records, ignored = [], set[str]()
     for where, row in read_jsonl(path, parse_float=float if prompts_only else str):  # 3.50 is not trained as 3.5
         try:
-            messages = row.get("messages") or [{"role": "user", "content": row.get("question") or row["prompt"]}]
+            key = next(key for key in ("messages", "question", "prompt") if key in row)
+            messages = row[key] if key == "messages" else [{"role": "user", "content": row[key]}]
             answer = "(none)" if prompts_only else row.get("answer")
             answer = str(answer) if type(answer) is int else answer
             if messages[-1]["role"] == "user":
                 messages, answer = [*messages, {"role": "assistant", "content": answer}], None
-            # Each turn has a role, some text, and no other key, which might say not to train on it.
-            roles = " ".join(turn["role"] * (len(turn) == 2 and bool(said(turn["content"]))) for turn in messages)
-        except (AttributeError, LookupError, TypeError):
-            roles = ""
-        if not re.fullmatch("(system )?user assistant( user assistant)*", roles):
-            raise UserError(f"{where} is no plain conversation; for other shapes, copy convert.py into {_TOOLS}")
-        ignored |= row.keys() - {"messages", "question" if "question" in row else "prompt", "answer", "letters"}
+            shape = " ".join(f"{turn['role']}:{type(turn['content']).__name__}:{len(turn)}" for turn in messages)
+            is_plain = re.fullmatch(_PLAIN_TURNS, shape) and said(messages[-1]["content"]).strip()
+        except (StopIteration, AttributeError, LookupError, TypeError):
+            is_plain = False
+        if not is_plain:
+            raise UserError(f"{where} is no plain conversation; for other shapes, copy tools/convert.py into {_TOOLS}")
+        ignored |= row.keys() - {key, "answer", "letters"}
         records.append(
             {"messages": messages, "answer": answer, "letters": row.get("letters", ()), "row": row, "where": where}
         )
@@ -3167,7 +3181,7 @@ def load_tool(name: str, purpose: str = "this") -> Any:
 def feeder(name: str, purpose: str = "this") -> Iterator[Any]:
     """A tool that feeds the road. It imports nothing of ours, so a user's mistake comes from it as a ValueError."""
     try:
-        with redirect_stderr(sys.stderr if is_first_host() else io.StringIO()):
+        with nullcontext() if is_first_host() else redirect_stderr(io.StringIO()):
             yield load_tool(name, purpose)
     except ValueError as error:
         raise UserError(error) from None
