@@ -90,7 +90,7 @@ def test_own_data_are_trained_again_only_when_asked_and_only_where_they_differ(t
     before, base = contents(folder), contents(folder / "base")
 
     write_chats("No.")
-    assert "--typo" in run(*own, cwd=tmp_path, status=2, REDO="midtrain", SFT_FLAGS="--typo").stderr
+    assert "--typo" in run(*own, cwd=tmp_path, status=1, REDO="midtrain", SFT_FLAGS="--typo").stderr
     assert "REDO=midtrain" in run(*own, cwd=tmp_path, status=1, EVAL_FLAGS=f"{TINY['EVAL_FLAGS']} --seed 0").stderr
     assert contents(folder) == before
 

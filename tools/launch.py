@@ -10,8 +10,8 @@ _STAGES = "tok pretrain midtrain sft rl core_eval chat".split()
 def main() -> None:
     here = Path(__file__).parent
     command, *args = sys.argv[1:] or ["demo"]
+    os.environ.pop("PYTHONSAFEPATH", None)  # a script imports from its own folder
     if command in _STAGES:
-        os.environ.pop("PYTHONSAFEPATH", None)  # a script finds `common` in its own folder
         os.execv(sys.executable, [sys.executable, f"{here}/{command}.py", *args])
     if command.startswith(("test", "setup")):
         sys.exit(f"error: {command} is for a checkout, where it is ./run.sh {command}")
