@@ -3,90 +3,143 @@
 python chat.py --from runs/demo/rl                        chat in the terminal
 python chat.py --from runs/demo/rl -p "What is 6 * 7?"    print one reply
 python chat.py --from runs/demo/base -p "We must"         a base model continues a text
-python chat.py --from runs/demo/rl --serve                serve a chat page and OpenAI's API
+python chat.py --from runs/demo/rl --serve                serve a chat page and OpenAI's API; add --help for its flags
 """
 
-import argparse
 import codecs
 import contextlib
-import os
+import functools
 import random
 import re
 import sys
-from collections.abc import Sequence
+import unicodedata
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
 import common
-from common import Model, Sampling, UserError
+from common import Model, Sampling, Tokenizer, UserError, at_least, log
+
+# ---- From text to a prompt. tools/serve.py shares what has no underscore.
 
 # A question, and its answer's tokens with their end token. The turn that is being asked has none yet.
-_Turn = tuple[str, list[int]]
-
-# ---- From text to a prompt, and from a reply to text. The server uses these too.
+Turn = tuple[str, list[int]]
 
 
-def _room(model: Model, sampling: Sampling) -> int:
-    """The longest prompt: the context, less up to a quarter of it for the reply.
+class Prompt(NamedTuple):
+    tokens: list[int]
+    dropped: int = 0  # old turns that did not fit
+    owes_space: bool = False  # its last space is left for the reply to write
+
+
+# Some keyboards type a letter and its accent apart, where the text that models learn from has one character.
+composed = functools.partial(unicodedata.normalize, "NFC")
+
+
+def prompt_room(model: Model, max_tokens: int) -> int:
+    """The longest prompt: the context, less up to a quarter of it for the reply, whose last token is never fed back.
 
     A longer reply runs past the context, and the model then sees only the latest tokens.
     """
-    for_reply = min(max(0, sampling.max_tokens - 1), model.config.context // 4)  # the last token is never fed back
-    return model.config.context - for_reply
+    context = model.config.context
+    return context - min(max(0, max_tokens - 1), context // 4)
 
 
-def _check_length(model: Model, sampling: Sampling, prompt: list[int]) -> list[int]:
-    if len(prompt) > (room := _room(model, sampling)):
-        raise UserError(
-            f"the message is too long: it makes a prompt of {len(prompt)} tokens, and a context of "
-            f"{model.config.context} has room for {room} and a reply. Shorten it."
-        )
-    return prompt
+def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
+    """A word's token begins with its space, so a model that is given that space alone expects anything but a word.
+
+    A last space is therefore left off, and the reply is made to begin with it. This is called token healing.
+    """
+    tokens = tokenizer.encode(composed(text).removesuffix(" "))
+    return Prompt([tokenizer.special.bos, *tokens], owes_space=text.endswith(" "))
 
 
-def _raw_prompt(model: Model, sampling: Sampling, tokens: list[int]) -> list[int]:
-    """The model has never seen a text that did not begin with BOS."""
-    bos = [model.tokenizer.special.bos]
-    return _check_length(model, sampling, tokens if tokens[:1] == bos else bos + tokens)
+def chat_prompt(tokenizer: Tokenizer, turns: list[Turn], room: int, preamble: str = "") -> Prompt:
+    """As many of the latest turns as fit, and at least one. The oldest of them has BOS and the system's preamble."""
+
+    def render(question: str) -> list[int]:
+        return tokenizer.prompt([{"role": "user", "content": composed(question)}])
+
+    tokens: list[int] = []
+    later: list[int] = []
+    for dropped, (question, answer) in reversed(list(enumerate(turns, 1))):
+        longer = render(preamble + question) + answer + later
+        if tokens and len(longer) > room:
+            log(f"(dropped the oldest {dropped} of {len(turns)} turns to fit the context)")
+            return Prompt(tokens, dropped)
+        tokens = longer
+        later = render(question)[1:] + answer + later
+    return Prompt(tokens)
 
 
-def _chat_prompt(model: Model, sampling: Sampling, turns: list[_Turn], system: str = "") -> tuple[list[int], int]:
-    """The prompt with as many of the latest turns as fit, and the number of turns dropped."""
-
-    def render(turn: _Turn, system: str = "") -> list[int]:
-        """BOS, the system message if there is one, and the turn."""
-        question, answer = turn
-        preamble = [{"role": "system", "content": system}] if system else []
-        return model.tokenizer.prompt([*preamble, {"role": "user", "content": question}]) + answer
-
-    prompt = _check_length(model, sampling, render(turns[-1], system))
-    # Try one older turn at a time. Only the oldest that is kept has BOS and the system message.
-    later: list[int] = []  # the turns from `first` on, which are known to fit
-    for first in range(len(turns) - 1, 0, -1):
-        later = render(turns[first])[1:] + later
-        longer = render(turns[first - 1], system) + later
-        if len(longer) > _room(model, sampling):
-            common.log(f"(dropped the oldest {first} of {len(turns)} turns to fit the context)")
-            return prompt, first
-        prompt = longer
-    return prompt, 0
+# ---- Steering a reply, and reading it
 
 
-def _bytes(tokenizer: common.Tokenizer, token: int) -> bytes:
-    """A token's bytes, or a special token's name. Special tokens have the highest ids, from BOS on."""
-    return tokenizer.pieces[token] if token < tokenizer.special.bos else tokenizer.decode([token]).encode()
+class Penalties(NamedTuple):
+    """Cures for a model that loops."""
+
+    frequency: float = 0.0  # taken from a token's logit for each time that the reply has used it
+    presence: float = 0.0  # taken once, if the reply has used it
+    repetition: float = 1.0  # scales the logits of the prompt's and the reply's tokens downwards
 
 
-def _shown(tokenizer: common.Tokenizer, reply: common.Reply, at: int) -> bytes:
-    """How a reply's token reads. A call comes out as `[calculator: 6*7 = 42] `."""
-    special, token = tokenizer.special, reply.tokens[at]
-    marks = dict.fromkeys(special.ends, b"")
-    marks |= {special.python_start: b"[calculator: ", special.python_end: b" = "}
-    if not reply.sampled[at]:  # a result that the model makes up must not pass for the calculator's
-        marks |= {special.output_start: b"", special.output_end: b"] "}
-    text = marks.get(token, _bytes(tokenizer, token))
-    # After a call that worked, the calculator writes the next token. After one that failed, the model does.
-    call_failed = at > 0 and reply.tokens[at - 1] == special.python_end and reply.sampled[at]
-    return b"error] " + text if call_failed else text
+class Row(common.Continuation):
+    """A reply in the making. The prompt's length is mixed into the seed, so that each turn differs."""
+
+    def __init__(self, model: Model, prompt: Prompt, sampling: Sampling, penalties: Penalties, sample: int = 0) -> None:
+        tokens, _, self.owes_space = prompt
+        if len(tokens) > (room := prompt_room(model, sampling.max_tokens)):
+            raise UserError(
+                f"the message is too long: it makes a prompt of {len(tokens)} tokens, and the context has room for "
+                f"{room} and a reply. Shorten it."
+            )
+        super().__init__(tokens, sampling, len(tokens), sample)
+        self.tokenizer, self.penalties = model.tokenizer, penalties
+        self.is_steered = self.owes_space or penalties != Penalties()
+
+    def shown(self, at: int) -> bytes:
+        """How a reply's token reads. A call comes out as `[calculator: 6*7 = 42] `."""
+        special, (tokens, sampled) = self.tokenizer.special, self.reply
+        marks = {special.python_start: b"[calculator: ", special.python_end: b" = "} | dict.fromkeys(special.ends, b"")
+        if not sampled[at]:  # a result that the model makes up must not pass for the calculator's
+            marks |= {special.output_start: b"", special.output_end: b"] "}
+        text = marks.get(tokens[at], self.tokenizer.encoding.decode_bytes([tokens[at]]))
+        if at == 0:
+            return text[1:] if self.owes_space else text
+        # After a call that worked, the calculator writes the next token. After one that failed, the model does.
+        return b"error] " + text if tokens[at - 1] == special.python_end and sampled[at] else text
+
+    def history(self) -> tuple:
+        """Its part of what `_steer` takes."""
+        barred = []
+        if self.owes_space and not self.reply.tokens:
+            barred = [token for token, piece in enumerate(self.tokenizer.pieces) if piece[:1] != b" "]
+            barred += self.tokenizer.special
+        groups = self.prompt, self.reply.tokens, barred
+        return self.penalties, [np.bincount(tokens, minlength=self.tokenizer.vocab_size) for tokens in groups]
+
+
+def _steer(penalties: Array, counts: Array, scores: Array, written: Array) -> Array:
+    """Change logits (B, V) by the rows' counts of tokens (B, 3, V), and what they have `written` since (B, N)."""
+    frequency, presence, repetition = penalties.T[:, :, None]
+    in_prompt, in_reply, barred = counts.swapaxes(0, 1)
+    in_reply += jax.nn.one_hot(written, scores.shape[1]).sum(axis=1)
+    lowered = jnp.where(scores > 0, scores / repetition, scores * repetition)
+    scores = jnp.where(in_prompt + in_reply, lowered, scores) - frequency * in_reply - presence * (in_reply > 0)
+    return jnp.where(barred * (written[:, :1] < 0), -jnp.inf, scores)  # only the first token is held to a space
+
+
+def steering(devices: common.Devices, rows: list[Row]) -> Partial:
+    """What `common.advance` takes as `adjust`, for the next burst of these rows."""
+    arrays = [np.array(part, np.float32) for part in zip(*map(Row.history, rows), strict=True)]
+    return Partial(_steer, *common.split_rows(devices, *arrays))
 
 
 # ---- The terminal
@@ -98,44 +151,49 @@ def _print(text: str) -> None:
     print(text, end="", flush=True)
 
 
-def _answer(model: Model, args: argparse.Namespace, history: list[_Turn], question: str) -> list[_Turn]:
+def _write(model: Model, row: Row) -> Iterator[bytes]:
+    """Generate a reply, and yield its tokens as they read."""
+    config, _, devices, _ = model
+    cache = common.fill_cache(model, [row.prompt], devices.count)
+    cache = common.widen(config, devices, {}, cache, capacity=common.bucket(len(row.prompt) + row.sampling.max_tokens))
+    idle = [None] * (devices.count - 1)
+    while not row.done:
+        known = len(row.reply.tokens)
+        adjust = steering(devices, [row] * devices.count) if row.is_steered else None
+        cache = common.advance(model, cache, [row, *idle], 4, adjust)
+        yield from map(row.shown, range(known, len(row.reply.tokens)))
+
+
+def _answer(model: Model, args: Namespace, history: list[Turn], question: str) -> list[Turn]:
     """Print the reply as it comes, and return the history with this turn in it."""
     tokenizer = model.tokenizer
-    seed = random.getrandbits(64) if args.seed is None else args.seed
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, seed)
-    penalties = common.Penalties(args.frequency_penalty, args.presence_penalty, args.repetition_penalty)
     if args.raw:
-        prompt, dropped = _raw_prompt(model, sampling, tokenizer.encode(question)), len(history)
+        prompt = raw_prompt(tokenizer, question)
     else:
-        prompt, dropped = _chat_prompt(model, sampling, [*history, (question, [])])
-
-    utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
-    printed = 0
+        prompt = chat_prompt(tokenizer, [*history, (question, [])], prompt_room(model, args.max_tokens))
+    row = Row(model, prompt, *settings(args))
     try:
-        # `stream` takes {id: prompt} and mixes the id into the seed. With the length as the id, each turn differs.
-        for (reply,) in common.stream(model, {len(prompt): prompt}, sampling, penalties=penalties):
-            for at in range(printed, len(reply.tokens)):
-                _print(utf8.decode(_shown(tokenizer, reply, at)))
-            printed = len(reply.tokens)
+        for text in codecs.iterdecode(_write(model, row), "utf-8", "replace"):  # a character may span several tokens
+            _print(text)
     finally:
-        _print(utf8.decode(b"", final=True) + "\n")
+        print(flush=True)
 
     # The history keeps the model's own tokens, since its text, encoded again, would lose the calculator calls.
-    answer = reply.tokens
+    answer = row.reply.tokens
     if answer[-1] in tokenizer.special.ends:
         answer.pop()  # it may be BOS, which would start a new document
     else:
-        common.log(f"(cut at --max-tokens {args.max_tokens})")
-    return [*history[dropped:], (question, [*answer, tokenizer.special.assistant_end])]
+        log(f"(cut at --max-tokens {args.max_tokens})")
+    return [*history[prompt.dropped :], (question, [*answer, tokenizer.special.assistant_end])]
 
 
-def _converse(model: Model, args: argparse.Namespace) -> None:
+def _converse(model: Model, args: Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
     commands = "/clear starts again, /quit or Ctrl-D leaves, and Ctrl-C stops a reply."
-    common.log(f"jaxchat, depth {model.config.depth}, context {model.config.context}.\n{commands}")
-    history: list[_Turn] = []
+    log(f"jaxchat, depth {model.config.depth}, context {model.config.context}.\n{commands}")
+    history: list[Turn] = []
     while True:
         try:
             print()
@@ -144,18 +202,18 @@ def _converse(model: Model, args: argparse.Namespace) -> None:
                 return
             if question == "/clear":
                 history = []
-                common.log("(cleared)")
+                log("(cleared)")
             elif re.fullmatch(r"/\w+", question):
-                common.log(commands)
+                log(commands)
             elif question:
                 history = _answer(model, args, history, question)
         except EOFError:
             print()
             return
         except KeyboardInterrupt:
-            common.log(" (stopped)")
+            log(" (stopped)")
         except UserError as error:
-            common.log(f"error: {error}")
+            log(f"error: {error}")
 
 
 def _piped_prompt() -> str:
@@ -166,69 +224,71 @@ def _piped_prompt() -> str:
 
 
 @common.stage
-def main(argv: Sequence[str] | None = None) -> None:
-    args = _parse_args(argv)
-    if args.serve:
-        serve = common.load_tool("serve", "--serve, with its page tools/chat.html,")
-        serve.check_setup(args)
-    checkpoint = common.load_checkpoint(args.parent)
-    args.stage = checkpoint.run.get("stage", "import")
-    if args.stage == "pretrain" and not (args.raw or args.chat):
-        common.log(
-            "This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway."
-        )
-        args.raw = True
-    elif args.stage not in ("midtrain", "sft", "rl") and not (args.raw or args.chat):
-        common.log(
-            "No stage here trained this model, and it is taken for a chat model. If it is a base model, give --raw."
-        )
-    questions = args.prompt or ([] if args.serve or sys.stdin.isatty() else [_piped_prompt()])
-    if not args.raw and not all(question.strip() for question in questions):
+def main(argv: Sequence[str]) -> None:
+    common.hand_over(argv, "--serve", "serve")
+    parser = make_parser()
+    parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
+    args = parser.parse_args(argv)
+    model = load(args)
+    questions = args.prompt or ([] if sys.stdin.isatty() else [_piped_prompt()])
+    if not args.raw and not all(map(str.strip, questions)):
         raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
-    common.start_jax()
-    model = common.load_model(checkpoint, args.dtype)
-    if args.serve:
-        return serve.serve(model, args, serve.Terminal(_raw_prompt, _chat_prompt, _shown, _bytes))
     if not questions:
         return _converse(model, args)
-    history: list[_Turn] = []
+    history: list[Turn] = []
     for question in questions:
         if len(questions) > 1:
             print(f"> {question}", flush=True)
         history = _answer(model, args, history, question)
 
 
-def _parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
+# ---- Flags
+
+RANGES = {"top_p": (0, 1), "frequency_penalty": (-2, 2), "presence_penalty": (-2, 2), "repetition_penalty": (0.01, 100)}
+
+
+def settings(args: Namespace) -> tuple[Sampling, Penalties]:
+    seed = random.getrandbits(64) if args.seed is None else args.seed
+    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, seed)
+    return sampling, Penalties(args.frequency_penalty, args.presence_penalty, args.repetition_penalty)
+
+
+def load(args: Namespace) -> Model:
+    """Check the flags and load --from, whose stage decides on --raw if the user did not."""
+    for name, (least, most) in RANGES.items():
+        if not least <= getattr(args, name) <= most:
+            raise UserError(f"--{name.replace('_', '-')} takes a number from {least} to {most}")
+    if args.raw and args.chat:
+        raise UserError("--raw does not go with --chat")
+    checkpoint = common.load_checkpoint(args.parent)
+    args.stage = checkpoint.run.get("stage", "import")
+    is_undecided = not (args.raw or args.chat)
+    if is_undecided and args.stage == "pretrain":
+        log("This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway.")
+        args.raw = True
+    elif is_undecided and args.stage not in ("midtrain", "sft", "rl"):
+        log("No stage here trained this model, and it is taken for a chat model. If it is a base model, give --raw.")
+    common.start_jax()
+    return common.load_model(checkpoint, args.dtype, args.other_code)
+
+
+def make_parser() -> common.Parser:
+    """The flags of both the terminal and the server."""
     parser = common.Parser(__doc__)
-    parser.flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
-    parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
+    flag = parser.flag
+    flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
     parser.switch("--raw", "continue the text, with no chat format; the default for a base model")
     parser.switch("--chat", "use the chat format, even with a base model")
-    parser.flag("--temperature", common.at_least(0, float), 0.6, "0 always takes the likeliest token")
-    parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
-    parser.flag("--top-p", common.at_least(0, float), 1.0, "sample among the likeliest tokens, up to this probability")
-    parser.flag("--frequency-penalty", common.at_least(-2, float), 0.0, "against a token, for each use in the reply")
-    parser.flag("--presence-penalty", common.at_least(-2, float), 0.0, "against a token that the reply has used")
-    parser.flag(
-        "--repetition-penalty", common.at_least(0.01, float), 1.0, "above 1, against any token that has occurred"
-    )
-    parser.flag("--max-tokens", common.at_least(1), 256, "the longest reply")
-    parser.flag("--seed", common.at_least(0), None, "makes replies repeatable (default: a new one each time)")
+    flag("--temperature", at_least(0, float), 0.6, "0 always takes the likeliest token")
+    flag("--top-k", at_least(0), 50, "sample among this many tokens; 0 for all")
+    flag("--top-p", float, 1.0, "sample among the likeliest tokens, up to this probability")
+    flag("--frequency-penalty", float, 0.0, "against a token, for each use in the reply")
+    flag("--presence-penalty", float, 0.0, "against a token that the reply has used")
+    flag("--repetition-penalty", float, 1.0, "above 1, against any token that has occurred")
+    flag("--max-tokens", at_least(1), 256, "the longest reply")
+    flag("--seed", at_least(0), None, "makes replies repeatable (default: a new one each time)")
     common.add_device_flags(parser, hosts=False)
-    parser.switch("--serve", "serve a chat page and OpenAI's API")
-    parser.flag("--host", str, "127.0.0.1", "the address to serve on")
-    parser.flag("--port", common.at_least(0), 8000, "the port to serve on; 0 for any free one")
-    parser.add_argument(
-        "--api-key", default=os.environ.get("JAXCHAT_API_KEY"), help="default: $JAXCHAT_API_KEY, if set"
-    )
-    args = parser.parse_args(argv)
-    if (args.serve and args.prompt) or (args.raw and args.chat):
-        parser.error("--serve does not go with -p, nor --raw with --chat")
-    if max(args.frequency_penalty, args.presence_penalty) > 2 or args.repetition_penalty > 100:
-        parser.error("--frequency-penalty and --presence-penalty are at most 2, and --repetition-penalty 100")
-    if args.top_p > 1:
-        parser.error("--top-p is a probability, from 0 to 1")
-    return args
+    return parser
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The terminal side of chat.py, on real models whose weights are set so that they recite a known reply."""
 
 import io
-import itertools
 import os
 import pty
 import select
@@ -9,41 +8,12 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import support
+from serving_support import REPLY, SHOWN, S, reciting_checkpoint, turn, wordy_checkpoint
 
 import chat
 import common
-
-TOKENIZER = support.byte_tokenizer()
-S = TOKENIZER.special
-CALL = [S.python_start, *b"6*7", S.python_end, S.output_start, *b"42", S.output_end]
-REPLY = [*CALL, *"ok😀!".encode(), S.assistant_end]
-SHOWN = "[calculator: 6*7 = 42] ok😀!"
-CHAINS = [
-    [S.assistant_start, *REPLY],
-    [*b"Aabc", S.bos],
-    [*b"XYZX"],  # never ends
-    [*b"E\x1b[m", S.bos],
-]
-
-
-def reciting_checkpoint(chains=CHAINS):
-    """A model whose likeliest token depends only on the last one, and follows it in `chains`."""
-    checkpoint = support.random_checkpoint(depth=1, width=64)
-    weights = checkpoint.weights
-    for name in ("layers.0.attn_proj", "layers.0.mlp_proj", "smear_lambda", "backout_lambda", "lm_head"):
-        weights[name][:] = 0
-    for chain in chains:
-        for token, following in itertools.pairwise(chain):
-            embedding = weights["tables.wte"][token]
-            weights["lm_head"][following] += 2 * embedding / np.linalg.norm(embedding)
-    return checkpoint
-
-
-def turn(question, answer=()):
-    return [S.user_start, *question.encode(), S.user_end, S.assistant_start, *answer]
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +26,16 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def talk(folder, monkeypatch, capsys):
     """Run chat.py's main in this process, on one device. `talk.prompts` lists what the model was given."""
-    stream = common.stream
-
-    def recording(model, prompts, sampling, **options):
-        talk.prompts.extend(prompts.values())
-        return stream(model, prompts, sampling, **options)
+    write = chat._write
 
     def talk(*args, stdin=b"", checkpoint=None):
-        monkeypatch.setattr(common, "load_model", lambda loaded, dtype: support.make_model(checkpoint or loaded))
-        monkeypatch.setattr(sys, "argv", ["chat.py", "--from", str(folder), "--max-tokens", "24", *map(str, args)])
+        monkeypatch.setattr(common, "load_model", lambda loaded, *_: support.make_model(checkpoint or loaded))
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        chat.main()
+        chat.main(["--from", folder, "--max-tokens", 24, *args])
         return capsys.readouterr()
 
     talk.prompts = []
-    monkeypatch.setattr(common, "stream", recording)
+    monkeypatch.setattr(chat, "_write", lambda model, row: talk.prompts.append(row.prompt) or write(model, row))
     monkeypatch.setattr(common, "start_jax", lambda: None)
     return talk
 
@@ -119,10 +84,8 @@ def test_a_typed_special_token_stays_text(talk):
 
 
 @pytest.mark.parametrize("limit", range(1, 7))
-def test_what_is_printed_equals_the_whole_decode_wherever_a_character_is_cut(limit, capsys):
-    args = chat._parse_args(["--from", ".", "--raw", "--temperature", "0", "--max-tokens", str(limit)])
-    chat._answer(support.make_model(reciting_checkpoint()), args, [], "o")
-    out, notices = capsys.readouterr()
+def test_what_is_printed_equals_the_whole_decode_wherever_a_character_is_cut(talk, limit):
+    out, notices = talk("--raw", "--temperature", 0, "--max-tokens", limit, "-p", "o")
     assert out == "k😀!".encode()[:limit].decode(errors="replace") + "\n" and "cut at --max-tokens" in notices
 
 
@@ -152,9 +115,11 @@ def test_a_piped_prompt_is_one_message(talk):
         ([], b"\n", "prompt is empty"),
         (["-p", " "], b"", "prompt is empty"),
         ([], b"\xff", "not UTF-8"),
-        (["--top-p", 2], b"", "from 0 to 1"),
+        (["--top-p", 2], b"", "--top-p takes a number from 0 to 1"),
+        (["--presence-penalty", "nan"], b"", "from -2 to 2"),
+        (["--raw", "--chat"], b"", "does not go with"),
         (["--temperature", "nan"], b"", "expected a number"),
-        (["--from", "nowhere"], b"", "does not exist"),
+        (["--from", "nowhere"], b"", "nowhere holds no checkpoint"),
     ],
 )
 def test_mistakes(talk, args, stdin, message):
@@ -230,3 +195,35 @@ def test_a_penalty_ends_a_loop(talk, flag):
     assert talk(*flags, checkpoint=weak).out == "YZXYZX\n"
     out = talk(*flags, *flag.split(), checkpoint=weak).out
     assert out.startswith("YZ") and "YZXYZX" not in out
+
+
+@pytest.mark.parametrize("mode", ["--raw", "--chat"])
+def test_decomposed_accents_are_read_as_composed(talk, mode):
+    talk(mode, "-p", "cafe\u0301")
+    talk(mode, stdin="cafe\u0301".encode())
+    talk(mode, "-p", "caf\xe9")
+    assert talk.prompts[0] == talk.prompts[1] == talk.prompts[2]
+
+
+@pytest.mark.parametrize(("prompt", "shown"), [("A", " by"), ("A ", "by"), ("C", ","), ("C ", "by")])
+def test_a_last_space_is_continued_with_a_word_and_not_shown_twice(talk, prompt, shown):
+    assert talk("--raw", "--temperature", 0, "-p", prompt, checkpoint=wordy_checkpoint()).out == shown + "\n"
+
+
+def test_a_seed_gives_the_tokens_of_generate_on_any_number_of_devices():
+    checkpoint, sampling = support.random_checkpoint(depth=1), common.Sampling(24, 1, 50, seed=3)
+    # `generate` mixes a prompt's place into the seed, where chat mixes in its length.
+    (expected,) = common.generate(support.make_model(checkpoint), [[S.bos, 1, 2]] * 4, sampling)[3]
+    for devices, penalties in [(1, chat.Penalties()), (2, chat.Penalties(presence=1e-9))]:
+        model = support.make_model(checkpoint, devices)
+        row = chat.Row(model, chat.Prompt([S.bos, 1, 2]), sampling, penalties)
+        assert len(list(chat._write(model, row))) > 4 and row.reply == expected
+
+
+def test_other_code_reaches_the_check_of_the_model(folder, monkeypatch):
+    given = []
+    monkeypatch.setattr(common, "start_jax", lambda: None)
+    monkeypatch.setattr(common, "load_model", lambda checkpoint, dtype, other_code: given.append(other_code))
+    for flags in ([], ["--other-code"]):
+        chat.load(chat.make_parser().parse_args(["--from", str(folder), *flags]))
+    assert given == [False, True]

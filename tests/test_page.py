@@ -4,15 +4,13 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 from unittest import mock
 
 import pytest
 import support
 from playwright.sync_api import expect, sync_playwright
-from support import SERVER
-from test_chat import S, reciting_checkpoint, turn
-from test_server import WAIT, ask, connect, serving, stepping
+from serving_support import DECODER, WAIT, S, reciting_checkpoint, serving, stepping, turn, wait_until
+from test_serve import ask, connect
 
 import common
 
@@ -41,10 +39,10 @@ class Visit:
         self.box, self.notice = page.get_by_label("Message"), page.get_by_role("alert")
         self.questions, self.answers = page.locator(".user"), page.locator(".assistant")
 
-    def start(self, *flags):
+    def start(self, *flags, **options):
         flags = ("--temperature", 0, "--max-tokens", len(REPLY), *flags)
-        self.server = self.stack.enter_context(serving(self.model, *flags))
-        self.port = self.server.server_port
+        self.server = self.stack.enter_context(serving(self.model, *flags, **options))
+        self.port = self.server.port
 
     def open(self, *flags):
         self.start(*flags)
@@ -81,8 +79,8 @@ def tab(unopened):
 
 
 def test_html_stays_text_and_the_conversation_reaches_the_model(tab, monkeypatch):
-    prompts, join = [], common.Decoder.join
-    monkeypatch.setattr(common.Decoder, "join", lambda decoder, row: prompts.append(row.prompt) or join(decoder, row))
+    prompts, join = [], DECODER.Decoder.join
+    monkeypatch.setattr(DECODER.Decoder, "join", lambda decoder, row: prompts.append(row.prompt) or join(decoder, row))
     tab.ask("<b>a</b>")
     tab.ask("b")
     assert prompts[1] == [S.bos, *turn("<b>a</b>", [*REPLY.encode(), S.assistant_end]), *turn("b")]
@@ -104,14 +102,16 @@ def test_in_a_long_chat_2000_words_are_refused_beside_the_box_and_kept(tab):
 
 
 @pytest.mark.parametrize("stopped", ["reply", "server"])
-def test_a_question_and_the_next_outlive_a_stop(tab, monkeypatch, stopped):
-    connections, relay = [], SERVER._Handler.relay
-    monkeypatch.setattr(SERVER._Handler, "relay", lambda *args: connections.append(args[0].connection) or relay(*args))
+def test_a_question_and_the_next_outlive_a_stop(tab, stopped):
+    def cut_connections():
+        for connection in list(tab.server.server_state.connections):
+            connection.loop.call_soon_threadsafe(connection.transport.abort)
+
     with stepping():
         with tab.page.expect_response("**/completions"):
             tab.send("first")
         tab.page.keyboard.type("next")
-        tab.button("Stop").click() if stopped == "reply" else connections[0].shutdown(socket.SHUT_RDWR)
+        tab.button("Stop").click() if stopped == "reply" else cut_connections()
         expect(tab.notice).to_contain_text("Stopped" if stopped == "reply" else "connection was lost")
     expect(tab.questions).to_have_text(["first"])
     tab.button("Retry").click()
@@ -285,9 +285,8 @@ def test_a_full_queue_and_a_failing_model_are_named_and_can_be_retried(tab):
         expect(tab.notice).to_contain_text("already in the queue")
         for response in others:
             response.close()
-        assert all(tab.server.places.acquire(timeout=WAIT) for _ in others)
-    tab.server.places.release(32)
-    with mock.patch.object(common, "_decode", side_effect=RuntimeError("no memory")):
+        wait_until(lambda: not tab.server.requests)
+    with mock.patch.object(common, "advance", side_effect=RuntimeError("no memory")):
         tab.button("Retry").click()
         expect(tab.notice).to_contain_text("no memory")
     tab.button("Retry").click()
@@ -295,8 +294,7 @@ def test_a_full_queue_and_a_failing_model_are_named_and_can_be_retried(tab):
 
 
 def test_a_base_model_is_named_and_continues_the_text(unopened):
-    unopened.start("--raw")
-    unopened.server.args.stage = "pretrain"
+    unopened.start("--raw", stage="pretrain")
     unopened.page.goto(f"http://127.0.0.1:{unopened.port}")
     expect(unopened.page.get_by_text(re.compile(r"pretrain · \d+K parameters. A base model"))).to_be_visible()
     unopened.ask("an <im")

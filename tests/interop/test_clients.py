@@ -11,8 +11,7 @@ import pytest
 import support
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_openai import ChatOpenAI, OpenAI
-from test_chat import SHOWN, reciting_checkpoint
-from test_server import serving
+from serving_support import SHOWN, reciting_checkpoint, serving
 
 import common
 import core_eval
@@ -41,7 +40,7 @@ def run_harness(model, rows, folder):
         (folder / f"{name}.yaml").write_text(json.dumps(shared | task))
     manual = re.search(r"^lm_eval (.*?)\n```", (support.ROOT / "docs/chat.md").read_text(), re.M | re.S)[1]
     with serving(model) as server:
-        flags = manual.replace("\\\n", "").replace(":8000", f":{server.server_port}")
+        flags = manual.replace("\\\n", "").replace(":8000", f":{server.port}")
         flags = flags.replace("=256", f"={model.config.context}").replace("arc_easy", ",".join(TASKS))
         command = [sys.executable, "-m", "lm_eval", *shlex.split(flags), "--include_path", folder, "--log_samples"]
         done = subprocess.run([*command, "--output_path", folder], cwd=folder, capture_output=True, text=True)
@@ -79,7 +78,7 @@ def test_the_harness_gets_core_evals_log_likelihoods(golden_checkpoint, shared, 
 
 def test_langchain_completes_and_chats():
     with serving(support.make_model(reciting_checkpoint()), "--api-key", "secret", "--top-k", 1) as server:
-        where = {"base_url": f"http://127.0.0.1:{server.server_port}/v1", "model": "jaxchat", "max_retries": 0}
+        where = {"base_url": f"http://127.0.0.1:{server.port}/v1", "model": "jaxchat", "max_retries": 0}
         writer, talker = OpenAI(**where), ChatOpenAI(**where)
         assert writer.invoke("A") == "".join(writer.stream("A")) == "abc"
         assert writer.batch(["A", "b", "X"], stop=["Z"]) == ["abc", "c", "Y"]

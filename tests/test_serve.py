@@ -1,18 +1,17 @@
-"""chat.py --serve, through the official client, against servers that these tests start on 127.0.0.1."""
+"""tools/serve.py, through the official client, against servers that these tests start on 127.0.0.1."""
 
 import contextlib
 import http.client
-import itertools
 import json
-import os
 import re
+import runpy
+import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -20,35 +19,33 @@ import numpy as np
 import openai
 import pytest
 import support
-from test_chat import REPLY, SHOWN, TOKENIZER, S, reciting_checkpoint, turn
+from serving_support import (
+    DECODER,
+    REPLY,
+    SERVE,
+    SHOWN,
+    TOKENIZER,
+    WAIT,
+    S,
+    reciting_checkpoint,
+    serving,
+    stepping,
+    turn,
+    wait_until,
+    wordy_checkpoint,
+)
 
 import chat
 import common
 import core_eval
-from common import Continuation, Sampling
 
 HI = [{"role": "user", "content": "Hi"}]
-WAIT = 120  # seconds after which a test has hung
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 
 @pytest.fixture(scope="module")
 def model():
     return support.make_model(reciting_checkpoint())
-
-
-@contextlib.contextmanager
-def serving(model, *flags, **attributes):
-    with mock.patch.dict(os.environ):
-        os.environ.pop("JAXCHAT_API_KEY", None)
-        server = support.make_server(model, *flags)
-    vars(server).update(attributes)
-    with server, ThreadPoolExecutor(1) as pool:
-        pool.submit(server.serve_forever, 0.01)
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture
@@ -58,7 +55,7 @@ def serve(model):
 
         def serve(*flags, model=model):
             serve.server = stack.enter_context(serving(model, *flags))
-            return stack.enter_context(connect(serve.server.server_port))
+            return stack.enter_context(connect(serve.server.port))
 
         yield serve
 
@@ -77,27 +74,9 @@ def client(serve):
 @pytest.fixture
 def joined(monkeypatch):
     """The rows that have reached the model."""
-    rows, join = [], common.Decoder.join
-    monkeypatch.setattr(common.Decoder, "join", lambda decoder, row: rows.append(row) or join(decoder, row))
+    rows, join = [], DECODER.Decoder.join
+    monkeypatch.setattr(DECODER.Decoder, "join", lambda decoder, row: rows.append(row) or join(decoder, row))
     return rows
-
-
-@contextlib.contextmanager
-def stepping():
-    """The model takes a step, of up to four tokens, only for each release of the semaphore that this yields."""
-    steps, step = threading.Semaphore(0), common.Decoder.step
-    with mock.patch.object(common.Decoder, "step", lambda decoder: steps.acquire(timeout=WAIT) and step(decoder)):
-        try:
-            yield steps
-        finally:
-            steps.release(10_000)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + WAIT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def connect(port, key="secret"):
@@ -149,7 +128,7 @@ def test_a_streamed_reply(client):
     for chunk in [*chunks, last]:
         openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == SHOWN
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(REPLY) - 1) + ["stop"]
+    assert len(chunks) > 4 and [chunk.choices[0].finish_reason for chunk in chunks[:-1]] == [None] * (len(chunks) - 1)
     assert (last.choices, last.usage) == ([], ask(client).usage)
     with client.chat.completions.stream(model="any", messages=HI) as events:
         message = events.get_final_completion().choices[0].message
@@ -246,7 +225,8 @@ def test_open_webuis_default_request(client):
         ask(client, [{"role": "user", "content": "Give this chat a title. " * 13}], max_completion_tokens=1000)
 
 
-def test_options_that_change_nothing(client):
+def test_options_that_change_nothing(client, capsys):
+    SERVE._note_ignored.cache_clear()
     neutral = {"n": 1, "best_of": 1, "presence_penalty": 0, "logit_bias": {}, "logprobs": False, "echo": False}
     neutral |= {
         "repetition_penalty": 1.0,
@@ -257,6 +237,7 @@ def test_options_that_change_nothing(client):
     }
     for choice in (ask(client, extra_body=neutral).choices[0], complete(client, "A", extra_body=neutral).choices[0]):
         assert (choice.finish_reason, choice.logprobs) == ("stop", None)
+    assert re.findall("'(.*)' is ignored", capsys.readouterr().err) == ["parallel_tool_calls"]
 
 
 @pytest.mark.parametrize(
@@ -318,7 +299,7 @@ def test_a_replys_logprobs(client, model):
     openai.types.chat.chat_completion.Choice.model_validate(choice.to_dict())
     entries = choice.logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == TOKENIZER.decode(REPLY)
-    losses = common.score_tokens(model, [S.bos, *turn("Hi", REPLY)])[0][-len(REPLY) :]
+    losses = common.score_tokens(model, [S.bos, *turn("Hi", REPLY)])[-len(REPLY) :]
     assert [entry.logprob for entry in entries] == pytest.approx(-losses, abs=1e-5)
     assert [entry.top_logprobs[0].token for entry in entries] == [entry.token for entry in entries]
     assert [entry.top_logprobs[0].logprob for entry in entries] == pytest.approx(-losses, abs=1e-5)
@@ -356,42 +337,13 @@ def test_clients_at_once_each_get_what_they_would_alone(serve, random_model):
     assert len(set(alone)) > 15
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_rows_that_come_and_go_get_the_replies_of_stream(random_model, devices):
-    """The slots grow and shrink, and so does the cache's length, with a long row in it throughout."""
-    decoder = common.Decoder(support.make_model(support.random_checkpoint(depth=1), devices), reserve=1024)
-    rng, rows, shapes = np.random.default_rng(0), [], set()
-    for limits in [[110], [], [3], [9, 30, 5], [], [], [2, 17], [], [], [], [], [], [], [6], *[[]] * 20]:
-        for limit in limits:
-            sampling = Sampling(limit, *SETTINGS[len(rows) % len(SETTINGS)], seed=len(rows))
-            rows.append(Continuation(rng.integers(0, 256, 30 - len(rows)).tolist(), sampling, 0, 0))
-            decoder.join(rows[-1])
-        if decoder.running:
-            decoder.shrink()
-            decoder.step()
-            shapes.add(decoder._cache.tokens.shape)
-    assert len(shapes) > 1 and len(rows[0].reply.tokens) == 110
-    for row in rows:
-        *_, (alone,) = common.stream(random_model, {0: row.prompt}, row.sampling._replace(max_tokens=1024))
-        assert row.done and row.reply.tokens == alone.tokens[: row.sampling.max_tokens]
-
-
-@pytest.mark.parametrize("sample", [common._sample, common._sample_on_cpu])
-def test_a_rows_token_does_not_depend_on_its_neighbours_settings(sample):
-    rng, draw = np.random.default_rng(0), jax.jit(sample)
-    scores, noise = np.float32(rng.integers(0, 8, (40, 300))), rng.random(40, np.float32)  # with ties
-    mixed = draw(scores, np.float32(SETTINGS * 8), noise)
-    for at, settings in enumerate(SETTINGS):
-        assert draw(scores, np.float32([settings] * 40), noise)[at::5].tolist() == mixed[at::5].tolist()
-
-
 def test_no_first_token_waits_for_another_reply_to_end(client, joined):
     with stepping() as steps, contextlib.ExitStack() as stack:
         for count in (128, 1, 1, 1, 1, 1, 1, 1):
             before = len(joined)
             chunks = stack.enter_context(complete(client, "X", n=count, max_tokens=1000, stream=True))
             steps.release(3)
-            assert next(chunks).choices[0].text == "Y"
+            assert next(chunks).choices[0].text == "YZXY"
             assert len(joined) > before
         assert len(joined) == 8 + 7 and not any(row.done for row in joined)
 
@@ -413,9 +365,9 @@ def test_a_seeded_reply_does_not_depend_on_its_place_in_a_list(serve, random_mod
 
 
 def test_rows_wait_when_their_cache_would_not_fit(client, joined, monkeypatch):
-    monkeypatch.setattr(common, "_cache_room", lambda *_: 2 * 32 * 2 * 32 * 4)  # two rows of 32 positions
-    step, most = common.Decoder.step, []
-    monkeypatch.setattr(common.Decoder, "step", lambda decoder: most.append(len(decoder.running)) or step(decoder))
+    monkeypatch.setattr(common, "cache_room", lambda *_: 2 * 32 * 2 * 32 * 4)  # two rows of 32 positions
+    step, most = DECODER.Decoder.step, []
+    monkeypatch.setattr(DECODER.Decoder, "step", lambda decoder: most.append(len(decoder.running)) or step(decoder))
     assert [choice.text for choice in complete(client, "X", n=5, max_tokens=6).choices] == ["YZXYZX"] * 5
     assert max(most) == 2
 
@@ -479,10 +431,8 @@ def test_a_wrong_prompt_is_refused(client, joined, prompt):
         ({"headers": {"Origin": "null"}}, 403),
         ({"headers": {"Host": "other.example", "Origin": "http://other.example"}}, 403),
         ({"path": "/v1/embeddings"}, 404),
-        ({"headers": {"Content-Length": "-1"}}, 411),
-        ({"body": b"zz\r\n", "headers": {"Transfer-Encoding": "chunked"}}, 400),
+        ({"method": "GET"}, 404),
         ({"headers": {"Content-Type": "text/plain"}}, 415),
-        ({"method": "OPTIONS"}, 501),
     ],
 )
 def test_bad_requests_and_other_sites_never_reach_the_model(client, joined, options, status):
@@ -492,16 +442,30 @@ def test_bad_requests_and_other_sites_never_reach_the_model(client, joined, opti
     assert not joined
 
 
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ({"headers": {"Content-Length": "-1"}}, 400),
+        ({"body": b"zz\r\n", "headers": {"Transfer-Encoding": "chunked"}}, 400),
+        ({"method": "OPTIONS"}, 405),
+    ],
+)
+def test_broken_http_and_a_browsers_preflight_are_refused(client, joined, options, status):
+    assert fetch(client, **{"body": {"messages": HI}} | options)[0] == status
+    assert not joined
+
+
 def test_the_body_limit(client):
     body = json.dumps({"messages": HI}).ljust(2**20)
     assert [fetch(client, text)[0] for text in (body, body + " ", body * 20)] == [200, 413, 413]
+    assert fetch(client, body * 20, {"Connection": "close"})[0] == 413
     for text, status in ((body, 200), (body + " ", 413)):
         assert fetch(client, (text[at : at + 9999].encode() for at in range(0, len(text), 9999)))[0] == status
 
 
 def test_it_listens_on_loopback_and_serves_its_own_page(serve):
     client = serve()
-    assert serve.server.server_address[0] == "127.0.0.1"
+    assert serve.server.args.host == "127.0.0.1"
     assert fetch(client, {"messages": HI}, {"Host": "localhost:1", "Origin": "http://localhost:1"})[0] == 200
 
 
@@ -519,12 +483,27 @@ def test_the_api_key(serve):
 
 
 def test_mistakes_in_starting(serve):
-    port = serve().base_url.port
-    with pytest.raises(common.UserError, match="cannot listen"):
-        serve("--port", port)
-    for flags, message in [(["--api-key", ""], "API key"), (["-p", "Hi"], "does not go with")]:
+    taken = ["--port", serve().base_url.port]
+    for flags, message in [(taken, "cannot listen"), (["--api-key", ""], "API key"), (["-p", "Hi"], "-p Hi")]:
         with pytest.raises(common.UserError, match=message):
             chat.main(["--from", ".", "--serve", *flags])
+
+
+@pytest.mark.parametrize("lacking", ["tools/chat.html", "tools/decoder.py"])
+def test_a_missing_file_is_named(tmp_path, monkeypatch, lacking):
+    shutil.copy(support.ROOT / "tools" / "serve.py", tmp_path)
+    monkeypatch.setattr(common, "_TOOLS", tmp_path)
+    if lacking == "tools/chat.html":
+        monkeypatch.setattr(SERVE, "_PAGE", tmp_path / "chat.html")
+    with pytest.raises(common.UserError, match=f"{lacking}; copy it into"):
+        SERVE.main(["--from", ".", "--port", 0])
+
+
+@pytest.mark.parametrize("package", ["uvicorn", "starlette.applications"])
+def test_a_missing_package_gets_one_line(monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(SystemExit, match="^[^\n]*pip install starlette uvicorn$"):
+        runpy.run_path(SERVE.__file__)
 
 
 def test_a_full_queue_gives_429_and_those_who_leave_it_make_room(serve, client):
@@ -534,7 +513,7 @@ def test_a_full_queue_gives_429_and_those_who_leave_it_make_room(serve, client):
             ask(client)
         for response in waiting[1:]:
             response.close()
-        assert all(serve.server.places.acquire(timeout=WAIT) for _ in range(31))
+        wait_until(lambda: len(serve.server.requests) == 1)
     assert text_of(waiting[0]) == SHOWN
 
 
@@ -548,24 +527,31 @@ def test_a_client_that_leaves_ends_its_replies(serve, client, joined, streamed):
     with stepping() as steps:
         with contextlib.closing(send(client, {"prompt": "X", "n": 20, "stream": streamed}, path="/v1/completions")):
             wait_until(lambda: len(joined) == 8)
-        assert all(serve.server.places.acquire(timeout=WAIT) for _ in range(32))
+        wait_until(lambda: not serve.server.requests)
         steps.release()
-        wait_until(lambda: all(row.done for row in joined))
-    serve.server.places.release()
+        wait_until(serve.server.engine.done)
     assert said(client) == SHOWN
     assert [len(row.reply.tokens) for row in joined] == [4] * 8 + [len(REPLY)]
 
 
-def test_clients_that_stall_hold_up_no_one(serve, client, monkeypatch):
-    monkeypatch.setattr(support.SERVER._Handler, "timeout", None)
+@contextlib.contextmanager
+def stalling(client):
+    """Clients that send nothing, half a request's head or half its body, and one that reads nothing."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
+        for sent in (b"", b"POST / HT"):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port))).sendall(sent)
         stack.enter_context(contextlib.closing(send(client, "{", {"Content-Length": "100"})))
-        wordy = serve.server.terminal._replace(shown=lambda *_: b"x" * 2**23)  # more than a socket holds
-        with mock.patch.object(serve.server, "terminal", wordy):
+        with mock.patch.object(SERVE, "_event", lambda record: "x" * 2**23):  # more than a socket holds
             unread = stack.enter_context(contextlib.closing(send(client, {"messages": HI, "stream": True})))
-            assert stack.enter_context(unread.getresponse()).read(6) == b"data: "
+            assert stack.enter_context(unread.getresponse()).read(1) == b"x"
+        yield
+
+
+def test_clients_that_stall_hold_up_no_one(serve, client, monkeypatch):
+    monkeypatch.setattr(SERVE, "_PATIENCE", 10 * WAIT)
+    with stalling(client):
         assert said(client) == SHOWN
+        assert len(serve.server.server_state.connections) == 5
 
 
 @pytest.mark.parametrize("limit", range(1, 7))
@@ -573,17 +559,23 @@ def test_the_joined_stream_equals_the_whole_decode_wherever_a_character_is_cut(c
     chunks = client.completions.create(model="jaxchat", prompt="o", max_tokens=limit, stream=True)
     pieces = [chunk.choices[0] for chunk in chunks]
     assert "".join(piece.text for piece in pieces) == "k😀!".encode()[:limit].decode(errors="replace")
-    assert [piece.finish_reason for piece in pieces] == [None] * (limit - 1) + ["length"]
+    assert [piece.finish_reason for piece in pieces] == [None] * ((limit - 1) // 4) + ["length"]
 
 
-def test_a_silent_client_is_cut_off(client, monkeypatch):
-    monkeypatch.setattr(support.SERVER._Handler, "timeout", 0.05)
-    with socket.create_connection(("127.0.0.1", client.base_url.port), WAIT) as silent:
-        assert silent.recv(1) == b""
+def test_a_silent_client_is_cut_off_but_not_one_that_waits_for_the_model(serve, client, monkeypatch):
+    monkeypatch.setattr(SERVE, "_PATIENCE", 0.5)
+    connections = serve.server.server_state.connections
+    with stalling(client):
+        wait_until(lambda: not connections and not serve.server.requests)
+    with stepping():
+        waiting = ask(client, stream=True)
+        with socket.create_connection(("127.0.0.1", client.base_url.port), WAIT) as later:
+            assert later.recv(1) == b""
+    assert text_of(waiting) == SHOWN
 
 
 def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
-    with mock.patch.object(common, "_decode", side_effect=RuntimeError("no memory")):
+    with mock.patch.object(common, "advance", side_effect=RuntimeError("no memory")):
         with pytest.raises(openai.InternalServerError, match="no memory"):
             ask(client)
         with pytest.raises(openai.APIError, match="no memory"):
@@ -592,7 +584,7 @@ def test_a_failure_of_the_model_is_reported_and_the_server_goes_on(client):
 
 
 def test_a_failure_to_score_one_reply_ends_no_other(client):
-    with stepping() as steps, mock.patch.object(common, "score_tokens", side_effect=RuntimeError("no memory")):
+    with stepping() as steps, mock.patch.object(SERVE, "_rank", side_effect=RuntimeError("no memory")):
         failed, spared = ask(client, max_tokens=1, logprobs=True, stream=True), ask(client, stream=True)
         steps.release(2)
         with pytest.raises(openai.APIError, match="no memory"):
@@ -601,7 +593,7 @@ def test_a_failure_to_score_one_reply_ends_no_other(client):
 
 
 def test_an_unknown_option_is_ignored_and_named_once(client, capsys):
-    support.SERVER._note_ignored.cache_clear()
+    SERVE._note_ignored.cache_clear()
     extras = {"reasoning_effort": "none", "ignore_eos": False, "prompt_cache_retention": "24h", "temprature": 2}
     assert said(client, extra_body=extras) == said(client, extra_body=extras) == SHOWN
     assert re.findall("'(.*)' is ignored", capsys.readouterr().err) == sorted(extras.keys() - {"ignore_eos"})
@@ -616,73 +608,44 @@ def test_a_last_message_from_the_assistant_is_continued(client, joined):
 
 
 def test_a_reply_that_waits_to_be_scored_when_the_server_stops_ends_in_an_error(serve, client, joined):
-    with serve.server.scoring:
-        chunks = complete(client, "A", echo=True, logprobs=1, max_tokens=1, stream=True)
-        wait_until(lambda: joined and joined[0].done)
-        serve.server.is_stopping = True
+    stopped = threading.Event()
+    serve.server.scorer.submit(stopped.wait, WAIT)
+    chunks = complete(client, "A", echo=True, logprobs=1, max_tokens=1, stream=True)
+    wait_until(lambda: joined and joined[0].finish)
+    serve.server.should_exit = True
+    wait_until(lambda: joined[0].request.error)
+    stopped.set()
     with pytest.raises(openai.APIError, match="stopped before the reply ended"):
         list(chunks)
 
 
-def test_penalties_follow_their_definitions_whatever_runs_beside(serve, random_model):
-    client, prompt = serve("--temperature", 0, model=random_model), [S.bos, *b"one two one"]
-
-    def by_definition(frequency, presence, repetition):
-        reply = []
-        while len(reply) < 14 and not set(reply) & set(S.ends):
-            padded = np.array([[*prompt, *reply, *[0] * (20 - len(reply))]])
-            scores = np.array(forward(padded))[0, len(prompt) + len(reply) - 1]
-            for token in {*prompt, *reply}:
-                scores[token] *= 1 / repetition if scores[token] > 0 else repetition
-                scores[token] -= frequency * reply.count(token) + presence * (token in reply)
-            reply.append(int(scores.argmax()))
-        return TOKENIZER.decode([token for token in reply if token not in S.ends])
-
-    @jax.jit
-    def forward(tokens):
-        config, _, devices, params = random_model
-        params = jax.device_get(params)
-        return common.logits(config, params["lm_head"], common.forward(config, devices, params, tokens)[0])
-
-    settings, names = [(0, 0, 1), (0.4, -1, 1), (0, -0.6, 1), (0, 0, 0.5), (0.9, -2, 1.2)], common.Penalties._fields
-    bodies = [{f"{name}_penalty": value for name, value in zip(names, one, strict=True)} for one in settings]
-    with stepping():
-        together = [complete(client, prompt, max_tokens=14, stream=True, extra_body=body) for body in bodies]
-    found = ["".join(chunk.choices[0].text for chunk in chunks) for chunks in together]
-    assert found == [by_definition(*one) for one in settings] and len(set(found)) == 5
+def test_penalties_come_from_the_request_or_else_the_flags(serve, joined):
+    client = serve("--presence-penalty", 0.5)
+    ask(client, max_tokens=1, frequency_penalty=-1, extra_body={"repetition_penalty": 2})
+    assert joined[0].penalties == chat.Penalties(frequency=-1, presence=0.5, repetition=2)
 
 
-def test_a_running_reply_goes_on_while_a_new_shape_compiles(caplog):
-    model = support.make_model(reciting_checkpoint()._replace(config=replace(reciting_checkpoint().config, context=63)))
-    compiler, allowed = common.load_tool("precompile", "a test").Compiler(model, 1024), threading.Event()
-    compiler.warm_up(Sampling(), common.Penalties())
-    compile_now = compiler._compile
-    compiler._compile = lambda shape: allowed.wait(WAIT) and compile_now(shape)
-    with contextlib.closing(compiler), serving(model, "--temperature", 0, is_ready=compiler.is_ready) as server:
-        client = connect(server.server_port)
-        jax.config.update("jax_log_compiles", True)
-        try:
-            with stepping() as steps:
-                running = complete(client, "X", max_tokens=200, stream=True)
-                steps.release()
-                next(running)
-                waiting = complete(client, "A", frequency_penalty=0.1, stream=True)
-                steps.release(10)
-                assert len(list(itertools.islice(running, 40))) == 40
-                allowed.set()
-                wait_until(lambda: len(compiler._jobs) > 9 and all(job.done() for job in compiler._jobs.values()))
-            assert "".join(chunk.choices[0].text for chunk in waiting) == "abc" and list(running)
-        finally:
-            allowed.set()
-            jax.config.update("jax_log_compiles", False)
-    compiled = [
-        record
-        for record in caplog.records
-        if re.search("XLA compilation of .*(decode|prefill|insert|pick)", record.message)
-    ]
-    assert compiled and all(
-        record.threadName in {thread.name for thread in compiler._threads._threads} for record in compiled
-    )
+def test_decomposed_accents_are_read_as_composed(client, joined):
+    for text in ("e\u0301", "\xe9"):
+        ask(client, [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")])
+        complete(client, text, max_tokens=1)
+    assert [row.prompt for row in joined[:2]] == [row.prompt for row in joined[2:]]
+
+
+def test_a_last_space_is_continued_with_a_word_and_not_sent_twice(serve):
+    client = serve("--temperature", 0, model=support.make_model(wordy_checkpoint()))
+    assert [choice.text for choice in complete(client, ["A", "A ", "C", "C "]).choices] == [" by", "by", ",", "by"]
+    assert complete(client, [*b"A "]).choices[0].text == "1"
+
+
+@pytest.mark.parametrize("options", [{"echo": True}, {"logprobs": 0}])
+def test_a_prompt_that_is_scored_or_tokenized_stays_as_it_was_given(client, joined, options):
+    text = "e\u0301 "
+    (choice,) = complete(client, text, max_tokens=0, **options).choices
+    assert choice.text == (text if "echo" in options else "")
+    complete(client, text, max_tokens=1, **options)
+    assert joined[0].prompt == [S.bos, *text.encode()]
+    assert json.loads(fetch(client, {"prompt": text}, path="/tokenize")[1]) == {"tokens": [*text.encode()]}
 
 
 def test_a_stream_that_sigterm_cuts_ends_in_an_error(tmp_path):
@@ -700,6 +663,7 @@ def test_a_stream_that_sigterm_cuts_ends_in_an_error(tmp_path):
                 with pytest.raises(openai.APIError, match="stopped before the reply ended"):
                     list(chunks)
             assert process.wait(WAIT) == 143
+            assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
 
