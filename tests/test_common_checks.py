@@ -6,7 +6,6 @@ import shutil
 import sys
 
 import jax
-import jax.numpy as jnp
 import msgpack
 import numpy as np
 import optax
@@ -88,7 +87,7 @@ def random_model(code):
 
 def plain_logits(code, params, tokens):
     config = code.Config(*SIZES)
-    return code.logits(config, params["lm_head"], code.forward(config, code.Plain(), params, jnp.asarray(tokens))[0])
+    return code.logits(config, params["lm_head"], code.forward(config, code.Plain(), params, tokens)[0])
 
 
 def assert_trains_as_plain(code, model, kernels):
@@ -203,9 +202,8 @@ def assert_names_the_checkpoint_and_the_flag(message, folder):
 
 @pytest.fixture(scope="module")
 def trained(tiny_tokens, once):
-    """A run's flags and its folder. The rates are high, so that after four steps the MLP shows in the logits."""
+    """A run's flags and its folder. So early in a run, the MLP hardly shows in the weights' own logits."""
     flags = ("--data", tiny_tokens, *support.TINY, "--num-iterations", 6, "--snapshot-every", 4)
-    flags += ("--warmup-steps", 0, "--matrix-lr", 1)
     return flags, once("with-snapshot", lambda folder: support.run("pretrain", *flags, "--out", folder))
 
 
