@@ -259,21 +259,25 @@ class _Choice(chat.Row):
         self.utf8 = _Utf8("replace")
         self.count = 0  # of the reply's tokens that have been turned into text
         self.unsent = ""
-        self.finish = ""  # at last, "stop" or "length"
+        self.finish: str | None = None  # at last, "stop" or "length"
+
+    def read(self) -> None:
+        """Turn the new tokens into text, up to any stop string."""
+        tokens = self.reply.tokens
+        for at in range(self.count, len(tokens)):
+            self.count += 1
+            self.unsent += self.utf8.decode(self.shown(at), final=self.done and self.count == len(tokens))
+            if found := [self.unsent.index(stop) for stop in self.request.stops if stop in self.unsent]:
+                self.unsent, self.finish, self.done = self.unsent[: min(found)], "stop", True
+                return
+        if self.done:
+            self.finish = "stop" if tokens and tokens[-1] in self.tokenizer.special.ends else "length"
 
     def report(self) -> None:
         """Pass on what the latest step has added: all of it at the end, and in a stream whatever is certain."""
-        request, tokens, is_first = self.request, self.reply.tokens, not self.count
-        while self.count < len(tokens) and not self.finish:
-            self.count += 1
-            self.unsent += self.utf8.decode(self.shown(self.count - 1), self.done and self.count == len(tokens))
-            if found := [self.unsent.index(stop) for stop in request.stops if stop in self.unsent]:
-                self.unsent, self.finish = self.unsent[: min(found)], "stop"
-        if self.finish:
-            self.done = True
-        elif self.done:
-            self.finish = "stop" if tokens and tokens[-1] in self.tokenizer.special.ends else "length"
-        elif not (request.stream and tokens):
+        request, is_first = self.request, not self.count
+        self.read()
+        if not (self.finish or (request.stream and self.count)):
             return
         text = self.unsent
         doubtful = [cut for stop in request.stops for cut in range(len(text)) if stop.startswith(text[cut:])]
@@ -284,7 +288,7 @@ class _Choice(chat.Row):
             message["role"] = "assistant"
             text = self.tokenizer.decode(self.prompt[self.first :]) + text
         said = {"delta" if request.stream else "message": message} if request.is_chat else {"text": text}
-        request.news.put_nowait({"index": self.index, **said, "logprobs": None, "finish_reason": self.finish or None})
+        request.news.put_nowait({"index": self.index, **said, "logprobs": None, "finish_reason": self.finish})
 
     def score(self) -> dict:
         """OpenAI's record of how likely the model finds each token that was echoed or written, at temperature 1."""
@@ -440,9 +444,8 @@ class Server(uvicorn.Server):
                 return self.card
             case "POST", "/v1/chat/completions" | "/v1/completions" as path:
                 body = await _read_body(http)
-                return await self.complete(
-                    http, await run_in_threadpool(_Request, self.model, self.args, body, "chat" in path)
-                )
+                request = await run_in_threadpool(_Request, self.model, self.args, body, "chat" in path)
+                return await self.complete(http, request)
             case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
                 return {"bos_token": "<|bos|>", "eos_token": "<|bos|>"}
             case "POST", "/tokenize":
