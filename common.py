@@ -252,7 +252,7 @@ class Plain:
         return self.linear(lax.collapse(y.swapaxes(1, 2), 2), weight)
 
     def look_up(self, table: Array, ids: Array, dtype: Any) -> Array:
-        return table[ids].astype(dtype)
+        return jnp.asarray(table)[ids].astype(dtype)
 
     def elementwise(self, function: Callable[[Array], Array], x: Array) -> Array:
         return function(x)
@@ -1769,7 +1769,7 @@ def own_logits(config: Config, weights: dict[str, np.ndarray]) -> list[float]:
 
 
 def _signature(checkpoint: Checkpoint) -> list[Any]:
-    """Stored with weights, so that other code shows. Early in a run some are near zero, and only random ones show it."""
+    """Stored with weights, so that other code shows. While some are still near zero, only random ones show it."""
     config = checkpoint.config
     return [config.windows, own_logits(config, checkpoint.weights), _probe_layers(config)[0, :23].tolist()]
 
@@ -2786,7 +2786,7 @@ def _plain_records(path: Path, prompts_only: bool) -> list[Fields]:
             shape = " ".join(f"{turn['role']}:{type(turn['content']).__name__}:{len(turn)}" for turn in messages)
             is_plain = re.fullmatch(_PLAIN_TURNS, shape) and said(messages[-1]["content"]).strip()
         except (StopIteration, AttributeError, LookupError, TypeError):
-            is_plain = False
+            is_plain = None
         if not is_plain:
             raise UserError(f"{where} is no plain conversation; for other shapes, copy tools/convert.py into {_TOOLS}")
         ignored |= row.keys() - {key, "answer", "letters"}

@@ -11,7 +11,6 @@ SHAPES = {
     "solution.jsonl": {"problem": "q", "solution": "So <<6*7=42>>42 it is", "answer": 42},
     "several.jsonl": {"question": "q", "answer": ["a", "b"]},
 }
-NEEDS_CONVERTER = ["loose_turns.jsonl", "train_false.jsonl", "weight_zero.jsonl"]  # a greeting, or a reply not trained
 
 
 def load(path):
@@ -27,9 +26,8 @@ def test_what_is_written_reads_the_same_with_the_converter_or_without(name, tmp_
     write_plain.main([source, "--out", tmp_path / "plain.jsonl"])
     expected = load(source)
     assert load(tmp_path / "plain.jsonl") == expected
-    if name not in NEEDS_CONVERTER:
-        monkeypatch.setattr(common, "_TOOLS", tmp_path / "tools")
-        assert load(tmp_path / "plain.jsonl") == expected
+    monkeypatch.setattr(common, "_TOOLS", tmp_path / "tools")
+    assert load(tmp_path / "plain.jsonl") == expected
 
 
 def test_documents_are_written_and_nothing_is_replaced(tmp_path):
