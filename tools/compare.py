@@ -161,7 +161,7 @@ def read_side(args: Namespace, name: str, words: list[str], others: Path) -> Arm
 
 def pretrain(args: Namespace, arm: Arm, path: Path, *flags: str) -> str:
     """Run an arm's pretrain.py, with its output in the file `path`. Returns its error, or else its last line."""
-    command = [sys.executable, arm.code / "pretrain.py", "--data", args.data, *arm.flags, *flags]
+    command = [sys.executable, f"{arm.code}/pretrain.py", "--data", args.data, *arm.flags, *flags]
     env = os.environ | {"PYTHONSAFEPATH": ""}  # the script must find the common.py beside it
     with path.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
         try:

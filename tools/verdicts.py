@@ -203,7 +203,7 @@ def report(args: argparse.Namespace, rows: list[Row], arguments: str) -> None:
     results = {"seeds": args.seeds, "base": last.pop("base"), "variants": last, "iso_flops": fits}
     without_nan = json.loads(json.dumps(results, default=str), parse_constant=lambda nan: None)
     common.write_json(args.out / "results.json", without_nan)
-    picture = plot(sides, args.out / "report.png")
+    picture = plot(sides, args.out / "report.png") if variants else ""
     page = f"# Comparison\n\n```sh\n./run.sh compare {arguments}\n```\n\n{text}\n{picture}\n"
     (args.out / "report.md").write_text(page, errors="replace")
     common.log(f"report.md and results.json are in {args.out}")
