@@ -2489,13 +2489,13 @@ class Run(ExitStack):
         self._mirror: Callable = len
         on_any_host(False)  # every host has read the folder before the first one changes it
         if is_first_host():
+            if args.wandb or args.tensorboard:
+                self._mirror = self.enter_context(load_tool("trackers", "a tracker").mirror(run["flags"], dict(run)))
             (args.out / "summary.json").unlink(missing_ok=True)
             self._remove_before(0 if self.step else math.inf)
             self._metrics = file = self.enter_context((args.out / "metrics.jsonl").open("ab+", buffering=0))
             file.seek(0)
             file.truncate(sum(map(len, file.read().splitlines(True)[: max(0, self.step - 1)])))
-            if args.wandb or args.tensorboard:
-                self._mirror = self.enter_context(load_tool("trackers", "a tracker").mirror(run["flags"], dict(run)))
         self._clock = self._shown_at = self._saved_at = monotonic()
         look = "{desc} {n}/{total} |{bar}| {remaining} left{postfix}"
         self._bar = progress(total=run["steps"], initial=self.step, desc=run["stage"], bar_format=look)
@@ -2843,6 +2843,13 @@ def fetch_sources(texts: Iterable[str]) -> str:
         options = [name, source.split, source.limit, source.repeat > 1 and f"x{source.repeat}"]
         described.append(":".join(map(str, filter(None, options))))
     return " ".join(described)
+
+
+def check_sources(texts: Sequence[str], reading: Reading) -> None:
+    """Fetch every source and read a user's files, so that a mistake in one shows before any training."""
+    fetch_sources(texts)
+    for source in itertools.filterfalse(is_named, map(parse_source, texts)):
+        load_conversations(source, None, 0, reading)
 
 
 # ---- Holding out
@@ -3388,9 +3395,8 @@ def open_inputs(
     # Without --val-data, part of the data is held out. With it, its questions are kept out of training.
     recipe = {"the data": fetch_sources(args.data) + " less a held-out part" * (not args.val_data)}
     recipe |= {"--val-data": fetch_sources(args.val_data), "the --fields": args.fields}
-    if args.download_only:  # so that a mistake in a file shows before any training
-        for source in itertools.filterfalse(is_named, map(parse_source, [*args.data, *args.val_data])):
-            load_conversations(source, None, 0, reading)
+    if args.download_only:
+        check_sources([*args.data, *args.val_data], reading)
         raise _Done(0)
     if not (args.parent and (args.out or args.preview)):
         raise UserError("--from and --out are required")

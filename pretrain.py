@@ -145,7 +145,7 @@ def main(argv: Sequence[str]) -> None:
     layout = common.packed_layout(args, config, devices, plan.total_batch_size)
     data = " ".join(source.corpus.fingerprint + f":{source.share:g}" * (len(sources) > 1) for source in sources)
 
-    with common.Run(args, "pretrain", parent, {"the data": data} | vars(config)) as run:
+    with common.Run(args, "pretrain", parent, {"the data": data, "the step count": plan.steps} | vars(config)) as run:
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val = [common.Corpus(x.name, "val").sample_rows(val_tokens, config.context, args.packing) for x in sources]
         log(describe(config, plan, sources, args.packing))

@@ -92,10 +92,11 @@ def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     judge, reward_digest = _load_reward(args.reward) if args.reward else (judge_by_answer, "")
     reading = common.Reading(args.fields, args.skip_bad, prompts_only=bool(args.reward))
-    common.fetch_sources(text for text in args.keep if text != "taught")
+    if args.download_only:
+        common.check_sources([text for text in args.keep if text != "taught"], reading._replace(prompts_only=False))
     parent, recipe = common.open_inputs(args, reading, sampled=True)
     config, tokenizer, base = parent[:3]
-    keep_sources, keep_reading = _what_to_keep(args, parent)
+    keep_sources, keep_val_sources, keep_reading = _what_to_keep(args, parent)
     recipe["the data"] += f", keeping {common.fetch_sources(keep_sources)}" * bool(keep_sources)
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
@@ -106,7 +107,7 @@ def main(argv: Sequence[str]) -> None:
         train, val = common.load_mixture(args.data, args.val_data, tokenizer, args.seed + 2, reading)
         keep, keep_val = list[Conversation](), list[Conversation]()
         if keep_sources:  # neither part trains on what the other holds out
-            keep, keep_val = common.load_mixture(keep_sources, (), tokenizer, args.seed + 3, keep_reading)
+            keep, keep_val = common.load_mixture(keep_sources, keep_val_sources, tokenizer, args.seed + 3, keep_reading)
             (train, _), (keep, _) = common.keep_apart(train, keep_val), common.keep_apart(keep, val)
         train = _fitting(train, parent, "training")
         val = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
@@ -187,15 +188,15 @@ def _shape(
     return layout, common.choose_lengths(devices, layout, typical, steps * replies / 4), replays
 
 
-def _what_to_keep(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[str], common.Reading]:
+def _what_to_keep(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[str], list[str], common.Reading]:
     """After the word `taught`, a name counts only if the parent was taught it, and its own files are added."""
     sources = [text for text in args.keep if text != "taught"]
     if sources == args.keep or not (taught := common.taught(parent)):
-        return sources, common.Reading(args.fields, args.skip_bad)
+        return sources, [], common.Reading(args.fields, args.skip_bad)
     names = {common.parse_source(text).name for text in taught["data"]}
     sources = [text for text in sources if common.parse_source(text).name in names]
-    sources += [text for text in taught["data"] if not common.is_named(common.parse_source(text))]
-    return sources, common.Reading(taught["fields"], taught["skip_bad"])
+    files = [text for text in taught["data"] if not common.is_named(common.parse_source(text))]
+    return sources + files, taught["val_data"] if files else [], common.Reading(taught["fields"], taught["skip_bad"])
 
 
 # ---- A reward of the user's
