@@ -59,6 +59,8 @@ def contents(folder):
 def test_a_preset_runs_on_what_prepare_fetched(preset, shards, tmp_path):
     with hub.serve() as server:
         hub.stock(server)
+        unseen = [{"question": f"{n}+2?", "answer": f"#### {n + 2}"} for n in range(20)]  # RL validates on these
+        server.files[hub.address("openai/gsm8k", "main/test-00000-of-00001.parquet")] = hub.parquet(unseen)
         env = {"HF_ENDPOINT": server.url, "JAXCHAT_DATA": tmp_path / "data"}
         env["JAXCHAT_BUNDLE_URL"] = f"{server.url}/eval_bundle.zip"
         flags = dict(TINY)
