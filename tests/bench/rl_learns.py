@@ -28,22 +28,28 @@ RECIPE = """--num-iterations 24 --examples-per-step 8 --num-samples 8 --max-new-
 
 
 def calculator_flags(folder):
-    """The manual's reward, on prompts that have no answer and do not ask for a sum."""
+    """The manual's reward, on prompts that have no answer and no number, where a call is the rarer choice.
+
+    RL on any rewards, even shuffled ones, strengthens what a model does most.
+    """
     blocks = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs" / "code.md").read_text(), re.DOTALL)
     (folder / "rewards.py").write_text(next(block for block in blocks if "def uses_calculator" in block))
     openings = ("Tell me about", "Say something about", "Do you like", "Who is", "Describe", "Say hello to")
-    rows = [{"prompt": f"{opening} {number}"} for opening in openings for number in range(500)]
+    things = "river engine garden letter winter market teacher window story bridge forest house".split()
+    subjects = [f"the {one} {other}" for one, other in itertools.permutations(things, 2)]
+    rows = [{"prompt": f"{opening} {subject}"} for opening in openings for subject in subjects]
     prompts = support.write_jsonl(folder / "prompts.jsonl", rows)
     return ["--data", str(prompts), "--reward", f"{folder}/rewards.py:uses_calculator"]
 
 
 def before_and_after(parent, lesson, seed, shuffled):
-    rng, rollout_rows = random.Random(seed), rl._rollout_rows
+    rng, training_rows = random.Random(seed), rl.training_rows
 
-    def rows(prompt, replies, rewards):
-        return rollout_rows(prompt, replies, rng.sample(rewards, len(rewards)) if shuffled else rewards)
+    def rows(groups, replayed):
+        mixed = [group._replace(rewards=rng.sample(group.rewards, len(group.rewards))) for group in groups]
+        return training_rows(mixed if shuffled else groups, replayed)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(rl, "_rollout_rows", rows):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(rl, "training_rows", rows):
         flags = calculator_flags(Path(out)) if lesson == "calculator" else ["--data", lesson]
         with contextlib.redirect_stderr(io.StringIO()):
             rl.main(["--from", parent, "--out", out, "--seed", str(seed), *RECIPE, *flags])
