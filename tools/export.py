@@ -24,6 +24,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import common
@@ -166,20 +167,19 @@ def _beyond_apertus(config: Config, weights: dict) -> list[str]:
         return parts
     lambdas = weights["resid_lambdas"]
     divided = weights | {"resid_lambdas": np.sign(lambdas)}
-    with np.errstate(all="ignore"):  # a scale of zero gives logits that are not numbers, and is refused
-        for index, scale in enumerate(abs(lambdas.cumprod())):
-            for name in (f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj"):
-                divided[name] = weights[name] / scale
+    for index, scale in enumerate(abs(lambdas.cumprod())):
+        for name in (f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj"):
+            divided[name] = jnp.divide(weights[name], scale)  # by zero, it gives no numbers, which is refused
     errors = np.subtract(common.own_logits(config, divided), common.own_logits(config, weights))
     return [] if abs(errors).mean() < 5e-5 else ["resid_lambdas so near zero that the norms' epsilon shows"]
 
 
 def _as_apertus(config: Config, weights: dict) -> dict:
-    """The same function under Apertus's names. It changes `weights` in place, so that memory holds only one copy."""
+    """The same function under Apertus's names. It takes the layers out of `weights`, so that memory holds one copy."""
     arrays: dict = {}
     for index, scale in enumerate(weights["resid_lambdas"].cumprod(dtype=float)):
         names = "q k v attn_proj fc mlp_proj".split()
-        q, k, v, attn_proj, fc, mlp_proj = (weights[f"layers.{index}.{name}"] for name in names)
+        q, k, v, attn_proj, fc, mlp_proj = (weights.pop(f"layers.{index}.{name}").copy() for name in names)
         for matrix in (q, k):  # its rotary embedding turns the other way
             matrix.reshape(-1, 2, config.head_dim // 2, config.width)[:, 1] *= -1
         fc /= 8  # see _XIELU
@@ -486,11 +486,13 @@ def main(argv: Sequence[str]) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # an accelerator may be busy training
     checkpoint = common.load_checkpoint(args.parent)
+    # Each array moves into JAX's memory, so that the checks need no second copy. That also puts it in row order, and
+    # safetensors would write a transposed array's memory as it lies.
+    for name, weight in checkpoint.weights.items():
+        checkpoint.weights[name] = np.asarray(jnp.array(weight))
     _check_known(checkpoint)
     nanochat.check_unedited()
     common.check_model(checkpoint, args.other_code)
-    for name, weight in checkpoint.weights.items():  # safetensors would write a transposed array's memory as it lies
-        checkpoint.weights[name] = np.ascontiguousarray(weight, np.float32)
 
     # The files are written in a hidden folder, and move up to `folder` once all of them are on disk.
     partial = folder / f".{out.name}.jaxchat-partial"
