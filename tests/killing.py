@@ -1,15 +1,21 @@
-"""A tiny run of every training stage, and a way to kill one again and again."""
+"""A tiny run of every training stage, and ways to watch one, to stop it, and to kill it again and again."""
 
+import importlib
 import random
+import signal
 import subprocess
 import time
+from unittest import mock
 
+import jax
 import numpy as np
+import pytest
 import support
 
 import common
 
 STAGES = ("pretrain", "midtrain", "sft", "rl")
+NOT_NEEDED = ("pyarrow", "requests", "huggingface_hub", "scipy", "starlette")  # by a stage with common.py alone
 
 
 def stage_flags(stage, tokens, runs, steps=12):
@@ -26,6 +32,65 @@ def stage_flags(stage, tokens, runs, steps=12):
         "rl": ("--from", runs / "sft", *chat, *rollouts),
     }
     return (*flags[stage], "--num-iterations", steps)
+
+
+def run_alone(stage, folder, *flags):
+    """Run a stage from a new folder that holds only its script and common.py, without the tools' packages."""
+    support.copy_alone(stage, folder)
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({NOT_NEEDED}))\n")
+    return support.run(stage, *flags, root=folder, env={"PYTHONPATH": folder})
+
+
+def unbroken_runs(once, tokens):
+    """A folder with a whole run of every stage, each of which ran alone."""
+
+    def make(runs):
+        for stage in STAGES:
+            run_alone(stage, runs / f"{stage}-alone", *stage_flags(stage, tokens, runs), "--out", runs / stage)
+
+    return once("runs", make)
+
+
+def train(stage, *flags):
+    """Run a stage in this process, on one device as a script would."""
+    with mock.patch.object(jax, "devices", return_value=jax.devices()[:1]):
+        importlib.import_module(stage).main(flags)
+
+
+def signal_in_step(step, number):
+    """Meanwhile, a run gets this signal as it takes that step."""
+    record = common.Run.record
+
+    def signalled(run, *args, **metrics):
+        if run.step + 1 == step:
+            signal.raise_signal(number)
+        record(run, *args, **metrics)
+
+    return mock.patch.object(common.Run, "record", signalled)
+
+
+def stop_at(step, stage, *flags, number=signal.SIGTERM):
+    with signal_in_step(step, number), pytest.raises(SystemExit, match=str(128 + number)):
+        train(stage, *flags)
+
+
+def planned(stage, *flags):
+    """The steps and the rates of a run, which is stopped before it trains."""
+
+    def start(run, model, devices, layout, steps, rates, **_):
+        raise SystemExit((steps, rates))
+
+    with mock.patch.object(common.Run, "start", start), pytest.raises(SystemExit) as stopped:
+        train(stage, *flags)
+    return stopped.value.code
+
+
+def saved_steps(folder):
+    return sorted(int(path.parent.name[5:]) for path in folder.glob(f"step_*/{common.MARKER}"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def _kill_once(command, out, during_save, rng):

@@ -18,7 +18,7 @@ TOKENS = np.random.default_rng(0).integers(0, 265, (8, 25))
 
 
 def close(found, expected, tolerance=1e-4):
-    found, expected = (common._named(jax.device_get(tree)) for tree in (found, expected))
+    found, expected = (common.named(jax.device_get(tree)) for tree in (found, expected))
     assert found.keys() == expected.keys()
     for name in expected:
         assert np.linalg.norm(found[name] - expected[name]) <= tolerance * np.linalg.norm(expected[name]), name
@@ -26,8 +26,10 @@ def close(found, expected, tolerance=1e-4):
 
 def random_state(code, config, devices):
     rng = np.random.default_rng(0)
-    params = code._map_specs(lambda s: np.float32(0.2 * rng.standard_normal(s.shape) + (s.group == "resid")), config)
-    return params, code.make_state(config, devices, code.Checkpoint(config, None, None, code._named(params), {}, {}))
+    params = jax.tree.map(
+        lambda s: np.float32(0.2 * rng.standard_normal(s.shape) + (s.group == "resid")), code.param_specs(config)
+    )
+    return params, code.make_state(config, devices, code.Checkpoint(config, None, None, code.named(params), {}, {}))
 
 
 # ---- Extras
@@ -47,7 +49,7 @@ def test_experts_get_the_loss_gradients_and_loads_of_plain_jax(experts, count, m
 
     def plain(params):
         extras = {}
-        hidden, _ = experts.forward(config, replace(devices, remat=False), params, TOKENS[:, :-1], extras=extras)
+        hidden, _ = experts.forward(config, experts.Plain(), params, TOKENS[:, :-1], extras=extras)
         scores = experts.logits(config, params["lm_head"], hidden)
         losses = optax.softmax_cross_entropy_with_integer_labels(scores, TOKENS[:, 1:])
         means = {name: value[trained].mean(axis=0) for name, value in extras.items()}
@@ -55,9 +57,9 @@ def test_experts_get_the_loss_gradients_and_loads_of_plain_jax(experts, count, m
 
     @jax.jit
     def ours(params, batch):
-        extras = {}
-        loss, gradients = experts.loss_and_gradients(config, devices, microbatch, params, batch, lengths, extras)
-        return (loss, extras), gradients
+        measured, gradients = experts.loss_and_gradients(config, devices, microbatch, params, batch, lengths)
+        measured.pop("tokens", None)
+        return (measured.pop("loss"), measured), gradients
 
     rows = [[experts.Example(row[: size + 1])] for row, size in zip(TOKENS, sizes, strict=True)]
     with jax.set_mesh(devices.mesh):
@@ -78,9 +80,17 @@ def test_flops_count_only_the_experts_that_a_token_uses(experts):
     assert experts.count_params(config) == common.count_params(replace(dense, mlp_ratio=16)) + routers
 
 
-def test_an_extra_that_is_not_for_each_token_is_refused():
+def test_an_extra_that_is_not_for_each_token_is_refused(monkeypatch):
+    forward = common.forward
+
+    def with_a_mean(*args, extras=None):
+        if extras is not None:
+            extras["loss/mine/0"] = jnp.ones(())
+        return forward(*args, extras=extras)
+
+    monkeypatch.setattr(common, "forward", with_a_mean)
     with pytest.raises(common.UserError, match="a value for each token"):
-        common._sum_over_tokens(jnp.ones(()), jnp.ones((2, 3)), "loss/mine/0")
+        common.compile_train_step(CONFIG, support.cpu_devices(), common.Rates(), common.Layout(1, 8, 1))
 
 
 # ---- Optimizers
@@ -108,7 +118,7 @@ def assert_updates_are_optaxs(code, reference, tmp_path, rates=None):
     config, devices = code.Config(**vars(CONFIG)), code.choose_devices(16, "float32")
     params, _ = random_state(code, config, devices)
     base, run = code.Base(192, code.Rates(), "keep"), {"step": 0, "steps": 0}
-    checkpoint = code.Checkpoint(config, support.byte_tokenizer(), base, code._named(params), {}, run)
+    checkpoint = code.Checkpoint(config, support.byte_tokenizer(), base, code.named(params), {}, run)
     state = code.make_state(config, devices, checkpoint, rates=rates)
     step = code.compile_train_step(config, devices, rates or code.Rates(), code.Layout(8, 24, 1))
     batch = code.make_batch(devices, [[code.Example(row)] for row in TOKENS], (8, 24))
@@ -116,7 +126,9 @@ def assert_updates_are_optaxs(code, reference, tmp_path, rates=None):
     @jax.jit
     def plain_step(params, moments):
         def loss(params):
-            scores = code.logits(config, params["lm_head"], code.forward(config, devices, params, TOKENS[:, :-1])[0])
+            scores = code.logits(
+                config, params["lm_head"], code.forward(config, code.Plain(), params, TOKENS[:, :-1])[0]
+            )
             return optax.softmax_cross_entropy_with_integer_labels(scores, TOKENS[:, 1:]).mean()
 
         value, gradients = jax.value_and_grad(loss)(params)
@@ -126,11 +138,11 @@ def assert_updates_are_optaxs(code, reference, tmp_path, rates=None):
     history, moments = [params], reference.init(params)
     for _ in range(3):
         state, _ = step(state, batch, code.Schedule(1.0))
-        weights, held = code._host_arrays(state.params), code._host_arrays(state.moments)
+        weights, held = code.host_arrays(state.params), code.host_arrays(state.moments)
         code.save_checkpoint(tmp_path / "saved", checkpoint._replace(weights=weights, moments=held))
         before, state = state, code.make_state(config, devices, code.load_checkpoint(tmp_path / "saved", moments=True))
         for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(state), strict=True):
-            assert old.dtype == new.dtype and np.array_equal(code._storable(old), code._storable(new))
+            assert old.dtype == new.dtype and np.array_equal(*(code.host_arrays({"x": x})["x"] for x in (old, new)))
         params, moments = plain_step(params, moments)
         history.append(params)
     moved = (jax.tree.map(np.subtract, jax.device_get(last), history[0]) for last in (state.params, params))
@@ -140,43 +152,54 @@ def assert_updates_are_optaxs(code, reference, tmp_path, rates=None):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_any_optimizer_gives_optaxs_updates_and_resumes_whole(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "_make_optimizer", lambda config, rates, *_: OPTIMIZERS[name](rates.matrix_lr))
+    monkeypatch.setattr(common, "make_optimizer", lambda config, rates, *_: OPTIMIZERS[name](rates.matrix_lr))
     state, *_ = assert_updates_are_optaxs(common, OPTIMIZERS[name](0.05), tmp_path, common.Rates(matrix_lr=0.05))
     for array in jax.tree.leaves(state.moments):
         assert array.shape != (128, 32) or array.addressable_shards[0].data.shape == (16, 32)
 
 
-def test_a_parents_own_rates_schedule_and_training_weights_are_not_passed_on(monkeypatch):
-    def is_passed_on(*names):
-        parent = support.random_checkpoint()._replace(moments=dict.fromkeys(["count", *names], 1))
-        return bool(common._passed_on(parent, CONFIG, support.cpu_devices()).moments)
-
-    assert is_passed_on() and not is_passed_on("trained.lm_head")
-    for optimizer in (OPTIMIZERS["injected"](0.1), optax.adamw(optax.cosine_decay_schedule(0.01, 200))):
-        monkeypatch.setattr(common, "_make_optimizer", lambda *_, optimizer=optimizer: optimizer)
-        assert not is_passed_on()
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        OPTIMIZERS["injected"](0.1),
+        optax.adamw(optax.cosine_decay_schedule(0.01, 200)),
+        optax.contrib.schedule_free_adamw(),
+    ],
+    ids=["rate", "schedule", "weights"],
+)
+def test_a_parents_own_rates_schedule_and_training_weights_are_not_passed_on(optimizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "make_optimizer", lambda *_: optimizer)
+    parent, devices = support.random_checkpoint(depth=1), support.cpu_devices()
+    fresh = common.make_state(parent.config, devices, parent)
+    moments = {name: array + 1 for name, array in common.host_arrays(fresh.moments).items()}
+    parent = parent._replace(moments=moments | {"trained.lm_head": 0 * parent.weights["lm_head"]})
+    args = common.training_parser("", eval_every=0).parse_args(["--out", str(tmp_path)])
+    with pytest.raises(SystemExit), common.Run(args, "midtrain", parent, {}) as run:
+        state = run.start(parent, devices, common.Layout(1, 8, 1), 1, common.Rates())
+        raise SystemExit
+    np.testing.assert_equal(*map(common.host_arrays, (state, fresh)))
 
 
 def test_the_schedule_free_example_is_optaxs(tmp_path):
     code = edited("common", PATCHES["Schedule-free AdamW"][0], tmp_path)
     reference = optax.contrib.schedule_free_adamw(0.01, warmup_steps=40)
     state, history, moments = assert_updates_are_optaxs(code, reference, tmp_path)
-    close(code._model_weights(state), optax.contrib.schedule_free_eval_params(moments, history[-1]), 1e-5)
+    close(code.model_weights(state), optax.contrib.schedule_free_eval_params(moments, history[-1]), 1e-5)
 
 
 def test_a_schedule_free_optimizer_under_the_schedule_is_refused(monkeypatch):
     scaled = optax.chain(optax.contrib.schedule_free_adamw(0.01), optax.scale(0.5))
-    monkeypatch.setattr(common, "_make_optimizer", lambda *_: scaled)
+    monkeypatch.setattr(common, "make_optimizer", lambda *_: scaled)
     with pytest.raises(common.UserError, match="must not be scaled"):
         common.compile_train_step(CONFIG, support.cpu_devices(), common.Rates(), common.Layout(1, 8, 1))
 
 
 def test_the_averaged_weights_are_the_average(tmp_path):
     code = edited("common", PATCHES["Averaged weights"][0], tmp_path)
-    reference = common._make_optimizer(CONFIG, common.Rates(), common.Schedule(1.0), "float32")
+    reference = common.make_optimizer(CONFIG, common.Rates(), common.Schedule(1.0), "float32")
     state, history, _ = assert_updates_are_optaxs(code, reference, tmp_path)
     average = functools.reduce(lambda old, new: jax.tree.map(lambda a, b: 0.95 * a + 0.05 * b, old, new), history)
-    close(code._model_weights(state), average)
+    close(code.model_weights(state), average)
 
 
 # ---- The examples, as whole runs
@@ -198,6 +221,6 @@ def test_an_example_that_is_killed_ends_with_the_same_bits(title, tiny_tokens, t
     else:  # the checkpoint's model is the one that was validated, and not the weights that were trained
         checkpoint = common.load_checkpoint(tmp_path / "whole", moments=True)
         assert not np.array_equal(checkpoint.weights["lm_head"], checkpoint.moments["trained.lm_head"])
-        rows = common.Corpus(tiny_tokens, "val").first_rows(512, 64, "keep")
+        rows = common.Corpus(tiny_tokens, "val").sample_rows(512, 64, "keep")
         found = common.bits_per_byte(common.load_model(tmp_path / "whole"), rows, common.Layout(8, 64, 1))
         assert found == pytest.approx(lines[-1]["val_bpb"], rel=1e-5)
