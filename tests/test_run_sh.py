@@ -75,7 +75,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, tmp_path):
     assert "To carry on" in done.stdout and "keep_bpb" in done.stderr
     assert ("cached against full logits" in done.stdout) == (preset != "laptop")
     report = (tmp_path / "my run" / "report.md").read_text()
-    assert "hellaswag" in report and "gsm8k" in report and "Before and after rl" in report
+    assert "hellaswag" in report and "gsm8k" in report and "pass@1 after" in report
 
 
 def test_own_data_are_trained_again_only_when_asked_and_only_where_they_differ(tmp_path):
