@@ -288,7 +288,7 @@ def test_a_finished_stage_of_format_2_says_so_under_its_own_command(out, stored,
     assert "is finished" in capsys.readouterr().err and killing.contents(Path(out)) == before
 
 
-def test_a_chat_model_of_format_2_replays_what_it_was_taught(stored):
+def test_a_chat_model_of_format_2_starts_rl_though_it_has_no_record_of_what_it_was_taught(stored):
     assert killing.planned(*f"rl --from sft --data coins.jsonl --keep taught {ROLLOUTS} --out new".split())[0] == 1
 
 
