@@ -16,7 +16,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, groupby, islice, pairwise
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +52,8 @@ def main(argv: Sequence[str]) -> None:
     if tokenizer and args.portable and tokenizer.pattern != args.pattern:
         raise UserError(f"{args.tokenizer} is not portable; leave out --tokenizer to learn one that is")
     earlier = _earlier_work(args)
-    val = [_locate(text, args, [], earlier) for text in args.val_data]
-    train = [_locate(text, args, val, earlier) for text in args.data]
+    val = [_locate(text, args, []) for text in args.val_data]
+    train = [_locate(text, args, val) for text in args.data]
     recipe = {
         "--data": [part.fingerprint for part in train],
         "--val-data": [part.fingerprint for part in val],
@@ -204,52 +204,69 @@ def _between_stretches(text: str, held: set[int]) -> Iterator[str]:
 
 def _training_text(read: Reader, max_chars: int) -> Iterator[str]:
     """The heads of the documents, and then, from a corpus that would otherwise give too little, their tails."""
-    total, has_tails = 0, False
-    for text in read():
-        yield text[:_HEAD_CHARS]
-        total += min(len(text), _HEAD_CHARS)
-        has_tails |= len(text) > _HEAD_CHARS
-        if total >= max_chars:
-            return
-    if has_tails:
-        for passage in (passage for text in read() for passage in _passages(text[_HEAD_CHARS:], _HEAD_CHARS)):
-            if total >= min(max_chars, _ENOUGH_CHARS):
-                return
-            yield passage
-            total += len(passage)
+    heads = (text[:_HEAD_CHARS] for text in read())
+    tails = (passage for text in read() for passage in _passages(text[_HEAD_CHARS:], _HEAD_CHARS))
+    total = 0
+    for texts, limit in (heads, max_chars), (tails, min(max_chars, _ENOUGH_CHARS)):
+        while total < limit and (text := next(texts, "")):
+            yield text
+            total += len(text)
 
 
-# Takes back a cut that follows white space, which in UTF-8 is a byte up to 32, or has one of these as its last but one.
-_AFTER_SPACE = re.compile(rb"\xff(?<![^\x80\x81\x9a\xc2][^\0- ]\xff)")
-
-
-def _cut_at_spaces(text: str) -> list[bytes]:
-    """Cut text before the spaces that follow a visible character. UTF-8 never uses the byte that marks them."""
-    return _AFTER_SPACE.sub(b"", text.encode().replace(b" ", b"\xff ")).split(b"\xff")
+_START = b" \xff"  # stands before each text, as UTF-8 never uses that byte
 
 
 def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
     """How often the split pattern gives each word.
 
-    Patterns are slow, but most start a new word wherever `_cut_at_spaces` cuts. If this one is seen to, it runs just
+    Patterns are slow, but most start a new word wherever `_count_pieces` cuts. If this one is seen to, it runs just
     once on each distinct piece.
     """
-    split = regex.compile(pattern).finditer
+    split = regex.compile(pattern)
+
+    def slowly(texts: list[str]) -> dict:
+        return Counter(word[0] for text in texts for word in split.finditer(text))
+
+    def quickly(texts: list[str]) -> dict:
+        pieces: Counter[bytes] = Counter()
+        for found in common.parallel_map(_count_pieces, map(list, _groups(texts, 4_000_000))):
+            pieces.update(found)
+        counts: dict = defaultdict(int)
+        for piece, count in pieces.items():
+            for word in split.findall(piece.removeprefix(_START).decode()):
+                counts[word] += count
+        return counts
+
     words: Counter[str] = Counter()
     for group in map(list, _groups(texts, 100_000_000)):
-        sample = "".join(group[:1000])[:100_000]
-        by_piece = [word[0] for piece in _cut_at_spaces(sample) for word in split(piece.decode())]
-        can_cut = by_piece == [word[0] for word in split(sample)]
-        pieces = chain.from_iterable(map(_cut_at_spaces, group)) if can_cut else map(str.encode, group)
-        for piece, count in Counter(pieces).items():
-            for word in split(piece.decode()):
-                words[word[0]] += count
+        sample = [text[:1000] for text in group[:100]]
+        words.update(quickly(group) if quickly(sample) == slowly(sample) else slowly(group))
         # In Chinese a word is a whole clause, so few repeat. Keep a sample of the rarest, which count for the rest.
         rng, least = random.Random(0), 1
         while len(" ".join(words).encode()) > _MAX_WORD_BYTES:
             least *= 2
             words = Counter({word: max(count, least) for word, count in words.items() if rng.random() < count / least})
     return words
+
+
+def _count_pieces(texts: list[str]) -> Counter[bytes]:
+    """Cut texts before each space that a visible character follows, and count the distinct pieces."""
+    data = _START.join([b"", *map(str.encode, texts), bytes(8)])
+    codes = np.frombuffer(data, np.uint8)
+    spaces = np.flatnonzero(codes == ord(" "))
+    # In UTF-8, all white space begins with one of these bytes. A missed cut is harmless.
+    cuts = spaces[~np.isin(codes[spaces + 1], [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])]
+    starts, ends = cuts[:-1], cuts[1:]
+
+    # Most pieces have at most eight bytes after their space. Those fit in an integer, which NumPy counts far faster.
+    eights = np.ndarray(len(data) - 8, "<i8", data, offset=1, strides=1)[starts]
+    excess = starts + 9 - ends  # how many of the eight belong to later pieces, and are shifted out
+    is_long = excess < 0
+    numbers, counts = np.unique((eights << 8 * excess)[~is_long], return_counts=True)
+    pieces = Counter(data[at:end] for at, end in zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True))
+    for padded, count in zip(numbers.view("V8").tolist(), counts.tolist(), strict=True):
+        pieces[b" " + padded.lstrip(b"\0")] = count
+    return pieces
 
 
 def learn_merges(words: Counter[str], size: int) -> list[bytes]:
@@ -352,12 +369,6 @@ def _write_shard(stem: Path, texts: Iterable[str], tokenizer: Tokenizer, dtype: 
 
 # ---- Which files, and what --out already holds
 
-# Two earlier releases read all of a folder's files with these names, whatever their split.
-_EARLIER_FILES = (
-    r"(?i)(?!\.).*\.(txt|md|jsonl?|ndjson|parquet|[ct]sv)(\.gz)?",
-    r"(?i)(?!\.|readme|licen[cs]e|citation|dataset_info).*\.(txt|md|jsonl?|ndjson|parquet|[ct]sv|arrow)(\.gz|\.zst)?",
-)
-
 
 def _earlier_work(args: Namespace) -> dict:
     """The manifest that a finished or interrupted run left in --out. Under --overwrite, a damaged one is as none."""
@@ -381,7 +392,7 @@ def _earlier_work(args: Namespace) -> dict:
     return manifest
 
 
-def _locate(text: str, args: Namespace, val: list[_Part], earlier: dict) -> _Part:
+def _locate(text: str, args: Namespace, val: list[_Part]) -> _Part:
     source = common.parse_source(text)
     if source.name in ("demo", "climbmix"):
         with common.feeder("tasks", source.name) as tasks:
@@ -391,16 +402,9 @@ def _locate(text: str, args: Namespace, val: list[_Part], earlier: dict) -> _Par
     if source.name == "climbmix":  # its N counts shards, which never change and so need not be read
         shards = f"{int(files[0].stem[-5:])}-{int(files[-1].stem[-5:])}"
         return _Part(source._replace(limit=None), files, f"climbmix-{shards}:all:x{source.repeat}")
-    choices = [files]
-    if earlier and not (args.overwrite or args.extensions or source.split):
-        found = sorted(Path(source.name).rglob("*"))
-        choices += ([file for file in found if re.fullmatch(names, file.name)] for names in _EARLIER_FILES)
     left_out = {file.resolve() for part in val for file in part.files}  # a training folder may hold a validation file
-    for choice in choices:
-        files = [file for file in choice if file.resolve() not in left_out]
-        if (fingerprint := common.fingerprint_files(files)) in str(earlier):
-            break
-    return _Part(source, files, f"{fingerprint}:{source.limit or 'all'}:x{source.repeat}")
+    files = [file for file in files if file.resolve() not in left_out]
+    return _Part(source, files, f"{common.fingerprint_files(files)}:{source.limit or 'all'}:x{source.repeat}")
 
 
 def _parse_args(argv: Sequence[str]) -> Namespace:

@@ -59,39 +59,43 @@ def val(tmp_path):
 
 @pytest.fixture
 def cuts(monkeypatch):
-    """The texts that were cut at spaces."""
-    texts, cut = [], tok._cut_at_spaces
-    monkeypatch.setattr(tok, "_cut_at_spaces", lambda text: texts.append(text) or cut(text))
-    return texts
+    """The groups of texts that were cut at spaces: a sample, and then all of them if that went well."""
+    groups, cut = [], tok._count_pieces
+    monkeypatch.setattr(tok, "_count_pieces", lambda texts: groups.append(texts) or cut(texts))
+    return groups
 
 
 # ---- Merges
 
 
 @seeded
-@given(st.text(st.sampled_from("ab's 1.\n\r\t\x1c\xa0\u2003é\u0301🙂"), max_size=60))
-def test_cutting_at_spaces_changes_no_word_of_our_patterns(text):
-    pieces = [piece.decode() for piece in tok._cut_at_spaces(text)]
-    assert "".join(pieces) == text
+@given(st.lists(st.text(st.sampled_from("ab's  1.\0\n\r\t\x1c\xa0\u2003é\u0301🙂"), max_size=60), max_size=3))
+def test_cutting_at_spaces_changes_no_word_of_our_patterns(texts):
+    pieces = [piece.removeprefix(tok._START).decode() for piece in tok._count_pieces(texts).elements()]
     for pattern in (common.SPLIT_PATTERN, common.PORTABLE_PATTERN, tok.MARKS_PATTERN):
-        assert count_slowly(*pieces, pattern=pattern) == count_slowly(text, pattern=pattern)
+        assert count_slowly(*pieces, pattern=pattern) == count_slowly(*texts, pattern=pattern)
+
+
+def test_pieces_are_told_apart_on_either_side_of_eight_bytes():
+    words = [" " + "a" * size + last for size in range(1, 11) for last in "bé\0"]
+    assert tok._count_pieces(["".join(words * 2)]) == {tok._START: 1} | {word.encode(): 2 for word in words}
 
 
 def test_the_fast_word_count_knows_all_white_space_and_keeps_texts_apart(cuts):
     spaces = regex.findall(r"\s", "".join(map(chr, range(0x110000))))
     texts = ["", " ", " a", "b ", " c", *(f"a{space}  b{space} {space} c" for space in spaces), ""]
     assert count(*texts) == count_slowly(*texts)
-    assert cuts[1:] == texts
+    assert cuts == [texts, texts]
 
 
 @pytest.mark.parametrize(
     ("pattern", "is_fast"),
-    [(r"\w+(?: \w+)?|\W", False), (r"(a|b) (c)|.", False), (r"( ?)\w+|.", True), (tok.MARKS_PATTERN, True)],
+    [(r"\w+(?: \w+)?|\W", False), (r"(a|b) (c)|.", False), (r"( ?)\w+|.", False), (tok.MARKS_PATTERN, True)],
 )
 def test_any_pattern_is_counted_rightly_and_the_fast_way_if_it_can_be(cuts, pattern, is_fast):
     texts = ["one two three four", "a c b c 1234"]
     assert count(*texts, pattern=pattern) == count_slowly(*texts, pattern=pattern)
-    assert (texts[0] in cuts) == is_fast
+    assert len(cuts) == 1 + is_fast
 
 
 def test_rare_words_are_sampled_to_bound_memory_and_frequent_ones_are_exact(monkeypatch):
@@ -426,20 +430,15 @@ def test_a_finished_folder_of_an_earlier_release_stands(data, tmp_path, recipe, 
     assert common.load_tokenizer(run(data, out, "--overwrite")).pattern == tok.MARKS_PATTERN
 
 
-@pytest.mark.parametrize("read", [["README.md", "test.jsonl", "train.jsonl"], ["test.jsonl", "train.jsonl"]])
-def test_a_folder_of_an_earlier_release_keeps_the_files_that_it_chose(data, tmp_path, read):
+def test_a_folder_of_an_earlier_release_that_trained_on_a_test_split_still_opens_but_is_other_work(data, tmp_path):
     (folder := tmp_path / "set").mkdir()
     shutil.copy(data, folder / "train.jsonl")
     (folder / "test.jsonl").write_text('"For testing."')
-    (folder / "README.md").write_text("About it.")
-    out = as_written_earlier(run(folder, tmp_path / "out"), {}, files=[folder / name for name in read])
+    out = as_written_earlier(run(folder, tmp_path / "out"), {}, files=sorted(folder.iterdir()))
     before = contents(out)
-    assert contents(run(folder, out)) == before
-    with pytest.raises(common.UserError, match="--data was"):
-        run(f"{folder}:test", out)
-    (folder / "test.jsonl").write_text('"Changed."')
     with pytest.raises(common.UserError, match="--data was"):
         run(folder, out)
+    assert contents(out) == before and documents(out, "train")
 
 
 def test_an_unfinished_folder_of_an_earlier_release_keeps_its_tokenizer_and_no_shard(data, tmp_path, monkeypatch):
