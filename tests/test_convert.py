@@ -189,6 +189,7 @@ def test_what_was_written_is_what_is_read(tmp_path):
         ({"messages": [USER | {"content": ""}, REPLY, *TURNS]}, "", "|[a]q|[a]", "greeting"),
         ({"messages": [SYSTEM, *TURNS], "system": "t"}, "", "s\n\nq|[a]", "not used: 'system'"),
         ({"messages": [SYSTEM, REPLY, *TURNS, SYSTEM, REPLY]}, "", "s\n\n|[a]q|[a]s|[a]", "greeting"),
+        ({"messages": [USER | {"content": ["p", {"text": "q"}]}, REPLY | {"content": ["a", "b"]}]}, "", "pq|[ab]", ""),
         ({"messages": TURNS, "label": 0, "weight": 0.5}, "", "q|[a]", "not used: 'label'"),
         ({"messages": [USER, {"role": "assistant", "content": [{"text": "a", "x": 1}]}]}, "", "q|[a]", "of a part"),
         ({"": 7, "question": "q", "answer": "a"}, "", "q|[a]", "not used: ''"),
@@ -204,7 +205,7 @@ def test_what_was_written_is_what_is_read(tmp_path):
         ({"conversation": [["q", "a"], ["r", "b"]]}, "", "q|[a]r|[b]", ""),
         ({"conversation": [{"human": "q", "assistant": "a"}]}, "", "q|[a]", ""),
         ({"messages": [["user", "q"], ["assistant", "a"]]}, "", "q|[a]", ""),
-        ({"messages": [*TURNS, REPLY | {"weight": 0}, REPLY]}, "", "q|[a]\n\na[\n\na]", "turns that run on"),
+        ({"messages": [*TURNS, REPLY | {"weight": 0}, REPLY]}, "", "q|[a]\n\na[\n\n][a]", "turns that run on"),
         ({"messages": json.dumps(TURNS), "tools": "[]"}, "", "q|[a]", "read as lists"),
         ({"prompt": json.dumps([USER]), "completion": "a"}, "", "q|[a]", "read as lists"),
         ({"prompt": json.dumps(USER), "completion": "a"}, "", f"{json.dumps(USER)}|[a]", ""),
@@ -214,7 +215,7 @@ def test_what_was_written_is_what_is_read(tmp_path):
         ({"question": '[{"role": "admin"}]', "answer": "a"}, "", '[{"role": "admin"}]|[a]', ""),
         ({"question": "q", "answer": "a", "body": "b"}, "prompt=question", "q|[a]", "not used: 'body'"),
         ({"history": [USER, REPLY | {"masked": True}], "query": "r", "response": "b"}, "", "q|ar|[b]", ""),
-        ({"question": "q", "answer": "a", "rule": "s"}, "system=rules", "q|[a]", "not used: 'rule'"),
+        ({"question": "q", "answer": "a"}, "ignore=lable", "q|[a]", "has no 'lable'"),
         ({"instruction": "q", "input": float("nan"), "output": 0.00001, "meta": {"ID": 1, "id": 2}}, "", "q|[0.00001]",
          "not used: 'meta'"),
     ],
@@ -235,10 +236,17 @@ def test_a_record_is_read_as_it_was_meant(capsys, tmp_path, record, fields, expe
         ({"messages": TURNS, "answer": "a", "letters": ["a", "b"]}, {"answer": "a", "letters": ["a", "b"]}),
         ({"question": "q", "answer": ["a", 6]}, {"answer": ["a", "6"]}),
         ({"problem": "q", "solution": "a", "answer": 42}, {"answer": "42"}),
+        ({"question": "q", "solution": "a", "answer": 42}, {"answer": "42"}),
+        ({"question": "q", "solution": "", "answer": "a"}, {}),
     ],
 )
 def test_an_answer_beside_the_reply_is_the_reference(tmp_path, record, beside):
     assert read(write(tmp_path / "a.jsonl", [record])) == [{"messages": TURNS} | beside]
+
+
+def test_fields_may_name_the_reference_beside_whole_turns(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"messages": TURNS, "gold": 7}])
+    assert read(path, "answer=gold") == [{"messages": TURNS, "answer": "7"}]
 
 
 def test_options_beside_a_worked_solution_give_a_letter_as_the_reference(tmp_path):
@@ -252,6 +260,8 @@ def test_options_beside_a_worked_solution_give_a_letter_as_the_reference(tmp_pat
     ("record", "fields", "cause"),
     [
         ({"question": "q", "answer": "BAD", "fixed": None}, "answer=fixed", "'fixed' as the answer"),
+        ({"question": "q", "answer": "a", "rule": "s"}, "system=rules", "names 'rules', but no record"),
+        ({"title": "q", "text": "r", "answer": "a"}, "prompt=title,txet", "names 'txet', but no record"),
         ({"question": "q", "answer": "a"}, "reply=answer", "--fields takes system="),
         ({"question": "1+1?", "options": [1, 2, 3, 4], "answer": 2}, "", "could be option C"),
         ({"question": "q", "options": ["x", "y"], "answer": 7}, "", "7 is no option"),
@@ -264,6 +274,11 @@ def test_options_beside_a_worked_solution_give_a_letter_as_the_reference(tmp_pat
 def test_a_doubtful_record_is_never_trained_on(tmp_path, record, fields, cause):
     with pytest.raises(ValueError, match=cause):
         read(write(tmp_path / "a.jsonl", [record]), fields)
+
+
+def test_a_column_of_fields_may_first_come_after_the_limit(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"messages": TURNS}, {"messages": TURNS, "rules": "s"}])
+    assert shown(path, "system=rules", limit=1) == ["q|[a]"]
 
 
 def test_a_true_or_false_label_is_used_as_its_owner_says():
@@ -322,7 +337,7 @@ def in_shapes(system, exchanges):
 
     openai = turns("role", lambda text: {"content": text}, "user", "assistant", lambda keep: {"weight": int(keep)})
     sharegpt = turns("from", lambda text: {"value": text}, "Human", "GPT", lambda keep: {"train": keep})
-    gemini = turns("role", lambda text: {"parts": [{"text": c} for c in text]}, "user", "model", lambda x: {"train": x})
+    gemini = turns("role", lambda text: {"parts": [{"text": text}]}, "user", "model", lambda x: {"train": x})
     yield {"messages": [{"role": "system", "content": system}, *openai]}
     yield {"system": system, "conversations": sharegpt}
     yield {"systemInstruction": {"parts": [{"text": system}]}, "contents": gemini}
@@ -417,6 +432,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
 @pytest.mark.parametrize("whole", [TURNS, {"messages": TURNS}, {"conversation": [{"input": "q", "output": "a"}]}])
 def test_a_json_file_may_be_one_conversation(tmp_path, whole):
     assert shown(write(tmp_path / "a.json", json.dumps(whole, indent=1))) == ["q|[a]"]
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("conversations", "messages"), ("Messages", "conversations")])
+def test_a_json_object_may_wrap_its_records_under_any_name(tmp_path, outer, inner):
+    whole = {"version": 1, outer: [{inner: turns} for turns in CHATS]}
+    assert read(write(tmp_path / "a.json", json.dumps(whole))) == [{"messages": turns} for turns in CHATS]
 
 
 GOOD = jsonl(RECORDS[1:]).encode()
@@ -585,7 +606,7 @@ def test_a_folder_is_read_for_its_data(texts, capsys):
     assert re.search("README.md.*package.json", capsys.readouterr().err, re.DOTALL)
     with pytest.raises(ValueError, match="--extensions .py"):
         documents(texts / "code_folder")
-    for extension in (".py", "*.py", "py,c"):
+    for extension in (".py", "*.py", "py"):
         assert [text[:4] for text in documents(texts / "code_folder", extensions=[extension])] == ["def "] * 3
 
 

@@ -11,7 +11,6 @@ import ast
 import csv
 import functools
 import io
-import itertools
 import json
 import os
 import re
@@ -49,7 +48,7 @@ def find_files(
     path: Path, split: str | None = None, text_column: str = "", extensions: Sequence[str] = ()
 ) -> list[Path]:
     """The data files of a file or a folder, each once. Without `text_column`, those that may hold conversations."""
-    endings = tuple("." + name.lstrip("*.") for name in ",".join(extensions).split(",") if name)
+    endings = tuple("." + name.lstrip("*.") for name in extensions)
     found = _of_split(path, list(_walk(path, set())), split)
     if endings and (path.is_dir() or not _format(path)):
         files = [file for file in found if file.name.lower().endswith(endings)]
@@ -248,14 +247,24 @@ def _json_records(file: Path, columns: Collection[str]) -> _Records:
         record, at = _JSON.raw_decode(text, found.start())
         records.append(record)
     match records:
-        case [list(items)] if not (items and _is_turn(items[0])):
+        case [list(items)] if _is_records(items) or not _is_list_of(items, dict):
             records = items
-        case [dict(whole)] if _lower(whole).keys() & (columns or _NAMES) <= {"system", "label"}:  # no record itself
-            lists = [key for key in whole if _is_records(whole[key])]
-            if len(lists) == 1:
-                _notice(f"{file}: reading the list {lists[0]!r} as its records, and no other key")
-                records = whole[lists[0]]
+        case [dict(whole)] if wrapped := _wrapped(whole, columns or _NAMES):
+            _notice(f"{file}: reading the list {wrapped!r} as its records, and no other key")
+            records = whole[wrapped]
     yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _wrapped(whole: _Item, columns: Collection[str]) -> str | None:
+    """The key of an object's one list of records, unless the object is a record itself."""
+    match [key for key in whole if _is_records(whole[key])]:
+        case [key]:
+            own = _lower(whole).keys() & columns
+            if _first(_lower(whole[key][0]), _TURNS):  # so it is no list of turns, whatever it is called
+                own.discard(key.lower())
+            if own <= {"system", "label"}:
+                return key
+    return None
 
 
 class _Cell(str):
@@ -385,10 +394,7 @@ def _is_list_of(value: Any, kind: Any) -> bool:
 
 def _first(item: _Item, names: Collection[str]) -> Any:
     """The first of these fields that holds something, if any does."""
-    for name in names:
-        if name in item and not _is_blank(item[name]):
-            return name
-    return None
+    return next((name for name in names if name in item and not _is_blank(item[name])), None)
 
 
 def _take(item: _Item, names: Collection[str]) -> Any:
@@ -453,7 +459,7 @@ _TURNS = "messages conversations conversation contents".split()
 _PASSAGES = "context passage body".split()
 _PROMPTS = "question instruction prompt problem query input".split()
 _OPTIONS = "options choices".split()
-_ANSWERS = "answer output completion solution response chosen target answerkey".split()
+_ANSWERS = "output completion solution response chosen answer target answerkey".split()  # the first found is the reply
 _MARKS = "train training weight loss_weight loss_mask loss kto_tag label masked".split()
 _REFUSED = (
     "image images image_url video videos audio audios train_detail tools functions tool_calls function_call".split()
@@ -461,9 +467,12 @@ _REFUSED = (
 _LISTS = {*_TURNS, *_OPTIONS, *_REFUSED, "history"}
 _NAMES = _LISTS.union(_SYSTEMS, _PASSAGES, _PROMPTS, _ANSWERS, _MARKS, ["letters", "reward_model"])
 # What each role of --fields takes the place of.
-_REPLACED = {"system": _SYSTEMS, "prompt": _PROMPTS + _TURNS + _PASSAGES + _OPTIONS, "answer": _ANSWERS, "ignore": []}
-# Where a row has several prompts or answers, those that go together come first.
-_PAIRS = [*zip(_PROMPTS[:4], _ANSWERS, strict=False), *itertools.product(_PROMPTS, _ANSWERS)]
+_REPLACED = {
+    "system": _SYSTEMS,
+    "prompt": _PROMPTS + _TURNS + _PASSAGES + _OPTIONS,
+    "answer": ["answer", *_ANSWERS],
+    "ignore": [],
+}
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys("assistant gpt model bot".split(), "assistant")
 _A_ROLE = r"""\{.*?\b(role|from)['"]\s*:\s*['"]"""
@@ -490,12 +499,13 @@ def conversations(
     `first_place` is the answer that names the first option, unless the files show it to be 1.
     """
     roles, source = _parse_fields(fields), os.path.commonpath(files)
-    columns = _NAMES | {part for name in itertools.chain(*roles.values()) for part in (name, *name.split("."))}
+    unseen = set().union(*roles.values())  # the columns of --fields that no record has had yet
+    columns = _NAMES.union(unseen, *(name.split(".") for name in unseen))
     columns.difference_update(roles["ignore"])
     rows, problems, marked = [], [], 0
     for where, written in (found for file in files for found in _records(file, () if prompts_only else columns)):
         try:
-            row = _row(written, roles, prompts_only)
+            row = _row(written, roles, prompts_only, unseen)
             record = _conversation(row, first_place)
         except _Miscounted as error:  # leaving such records out would misread all the others
             if first_place:
@@ -513,12 +523,17 @@ def conversations(
             record.update(row=written if isinstance(written, dict) else {"messages": written}, where=where)
         else:
             _note_unused(row, f"of {source}; --fields can put it to use")
-        if len(rows) == limit and "letters" not in record:  # later options may yet show that places count from 1
+        # A later record may yet have a column of --fields, or show that options count from 1.
+        if len(rows) == limit and not unseen and "letters" not in record:
             break
 
     if problems and not (rows and skip_bad):
         cure = f". {len(problems):,} record(s) are bad and {len(rows):,} good; --skip-bad leaves out the bad"
         raise ValueError(problems[0] + (cure if rows else ""))
+    if missing := unseen.difference(roles["ignore"]):
+        raise ValueError(f"--fields names {min(missing)!r}, but no record of {source} has it; check its spelling")
+    if unseen:  # another source may have it
+        _notice(f"{source} has no {min(unseen)!r} for --fields to ignore")
     if problems:
         _notice(f"{source}: left out {len(problems):,} bad record(s), such as {problems[0]}")
     if marked:
@@ -540,7 +555,7 @@ def _parse_fields(words: Sequence[str]) -> _Item:
     return roles
 
 
-def _row(written: Any, roles: _Item, prompts_only: bool) -> _Item:
+def _row(written: Any, roles: _Item, prompts_only: bool, unseen: set[str]) -> _Item:
     """A record's fields, under the usual names. Whatever uses one takes it out, so what is left was not used."""
     row = _tidy(written)
     if _is_records(row):
@@ -550,12 +565,13 @@ def _row(written: Any, roles: _Item, prompts_only: bool) -> _Item:
     if not isinstance(row, dict):
         raise ValueError("a conversation needs more than plain text. A table that was saved as .txt is named .tsv")
     found = {name: _pluck(row, name) for name in set().union(*roles.values())}
+    unseen -= {name for name in found if found[name] is not None}
     for role, names in roles.items():
         values = [found[name] for name in names if found[name] is not None]
         if not values and role in ("prompt", "answer"):
             raise ValueError(f"--fields names {names[0]!r} as the {role}, but it is null or missing")
         if usual := _REPLACED[role]:
-            _note_unused({name: row.pop(name, None) for name in usual}, "beside --fields")
+            _note_unused({name: row.pop(name) for name in usual if name in row}, "beside --fields")
             texts = (_as_text(value, f"the {role}") for value in values if not _is_blank(value))
             row[usual[0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
     if prompts_only:  # the reward may use these as it likes
@@ -641,25 +657,22 @@ def _is_trained(item: _Item, name: str) -> bool:
 
 def _exchange(row: _Item, first_place: int) -> list[Any]:
     """A record's turns, still as they were written."""
-    turns = _take(row, [key for key in _TURNS if isinstance(row.get(key), list)])
-    if turns:
-        turns, key = _from_pairs(turns), _first(row, _ANSWERS)
+    prompt, key = _first(row, _PROMPTS), _first(row, _ANSWERS)
+    if turns := _take(row, [name for name in _TURNS if isinstance(row.get(name), list)]):
+        turns = _from_pairs(turns)
         if not key or _role(turns[-1]) != "user":
             return turns
     elif _is_list_of(row.get("chosen"), dict) and _role(row["chosen"][0]) != "assistant":
         return row.pop("chosen")  # it repeats the prompt
+    elif not (prompt and key):
+        raise ValueError(
+            "a conversation needs messages, or a prompt and an answer that are not blank (--fields names their "
+            f"columns; a table's header is its first line); found the keys {list(row)}, leaving out any null"
+        )
+    elif isinstance(row[prompt], list):
+        turns = row.pop(prompt)
     else:
-        pairs = [(prompt, key) for prompt, key in _PAIRS if prompt in row and key in row]
-        if not pairs:
-            raise ValueError(
-                "a conversation needs messages, or a prompt and an answer (--fields names their columns; a table's "
-                f"header is its first line); found the keys {list(row)}, leaving out any null"
-            )
-        prompt, key = min(pairs, key=lambda pair: any(_is_blank(row[name]) for name in pair))
-        if isinstance(row[prompt], list):
-            turns = row.pop(prompt)
-        else:
-            turns = [_turn("user", _with_options(_question(row, prompt), row, key, first_place))]
+        turns = [_turn("user", _with_options(_question(row, prompt), row, key, first_place))]
 
     reply = row.pop(key)
     if _is_list_of(reply, _Scalar):  # any is right, and the first is trained
@@ -796,27 +809,15 @@ def _role(turn: Any) -> str:
     return _ROLES.get(str(name).strip().lower(), "")
 
 
-def _is_turn(item: Any) -> bool:
-    keys = set(_lower(item) if isinstance(item, dict) else ())
-    return "role" in keys or keys >= {"from", "value"}
-
-
 def _is_records(value: Any) -> bool:
-    return _is_list_of(value, dict) and not _is_turn(value[0])
+    return _is_list_of(value, dict) and not _role(_lower(value[0]))
 
 
 def _content(parts: list[_Item]) -> str | list[_Item]:
-    """A string if it is all text to train on. Running texts are joined, since a token may span two."""
-    joined = parts[:1]
-    for part in parts[1:]:
-        if part["type"] == joined[-1]["type"] == "text" and part.keys() == joined[-1].keys():
-            joined[-1]["text"] += part["text"]
-        else:
-            joined.append(part)
-    match joined:
-        case [{"type": "text", "text": text, **marks}] if not marks:
-            return _as_text(text, "the content of each message")
-    return joined
+    """A string if it is all text to train on."""
+    if any(part["type"] != "text" or "train" in part for part in parts):
+        return parts
+    return _as_text("".join(part["text"] for part in parts), "the content of each message")
 
 
 def _from_pairs(items: list[Any]) -> list[Any]:
