@@ -31,14 +31,17 @@ def asked(record):
     return record["messages"][0]["content"]
 
 
+def parts(record):
+    """Of the last reply, as common.py makes them."""
+    return common._with_calls(record["messages"][-1]["content"])
+
+
 def said(record):
-    content = record["messages"][-1]["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+    return "".join(part["text"] for part in parts(record) if part["type"] == "text")
 
 
 def calls(record):
-    content = record["messages"][-1]["content"]
-    texts = [] if isinstance(content, str) else [part["text"] for part in content if part["type"] != "text"]
+    texts = [part["text"] for part in parts(record) if part["type"] != "text"]
     return list(zip(texts[::2], texts[1::2], strict=True))
 
 
@@ -361,6 +364,7 @@ def test_no_generated_problem_is_in_both_splits_however_it_is_typed(name):
         records = load(name, split, count, seed=1)
         for record in records[:50]:
             assert common.is_correct(said(record), record.get("answer", said(record)))
+            assert "<<" not in said(record)
             assert all(common.calculate(expression) == result for expression, result in calls(record))
         return {*map(wording, records), *(call for record in records for call in calls(record))}
 

@@ -1,8 +1,9 @@
 """Data that has a name: public data sets and generated tasks with their rewards, pretraining text, and CORE's bundle.
 
-A task gives plain records: "messages", and perhaps an "answer" to grade against and the "letters" of its options. To
-add one, write a function for a row or a problem, and list it in `_DATA_SETS` or `_GENERATORS`. Its replies are graded
-by `common.is_correct`, unless it has a rule in `REWARDS` or `BENCHMARKS`.
+A task gives plain records: "messages", and perhaps an "answer" to grade against and the "letters" of its options. In
+a reply, <<6*7=42>> is a calculator call, as in a user's file. To add a task, write a function for a row or a problem,
+and list it in `_DATA_SETS` or `_GENERATORS`. Its replies are graded by `common.is_correct`, unless it has a rule in
+`REWARDS` or `BENCHMARKS`.
 
 Downloads go to $JAXCHAT_DATA, in nanochat's layout. What is there already needs no network and no write access.
 """
@@ -32,15 +33,8 @@ import numpy as np
 Record = dict[str, Any]
 
 
-def _exchange(question: str, reply: str | list[Record], **more: Any) -> Record:
+def _exchange(question: str, reply: str, **more: Any) -> Record:
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": reply}], **more}
-
-
-def _with_calls(reply: str) -> list[Record]:
-    """A reply's parts, in which <<expression=result>> is a calculator call, as in GSM8K."""
-    kinds = itertools.cycle(["text", "python", "python_output"])
-    texts = re.split("<<(.+?)=(.*?)>>", reply)
-    return [{"type": kind, "text": text} for kind, text in zip(kinds, texts, strict=False) if text]
 
 
 # ---- Downloads
@@ -163,7 +157,9 @@ def _arc(row: Record) -> Record:
 
 
 def _gsm8k(row: Record) -> Record:
-    return _exchange(row["question"], _with_calls(row["answer"]), answer=row["answer"])
+    if "#### " not in row["answer"]:
+        raise ValueError("the answer is not marked")
+    return _exchange(row["question"], row["answer"], answer=row["answer"])
 
 
 def _marked_value(text: str) -> float:
@@ -267,11 +263,11 @@ def _read_data_set(name: str, split: str, limit: int | None) -> list[Record]:
     """Its records in nanochat's shuffled order. With a limit, little more than those is held in memory."""
     from pyarrow.parquet import ParquetFile
 
-    paths, shuffle = _data_set_files(name, split), np.random.default_rng(42).permutation
+    paths = _data_set_files(name, split)
     try:
         files = [ParquetFile(path, pre_buffer=False) for path in paths]
-        total = sum(file.metadata.num_rows for file in files)
-        rows = dict.fromkeys(shuffle(total)[: limit * 11 // 10 + 100] if limit else range(total))  # some may be bad
+        order = np.random.default_rng(42).permutation(sum(file.metadata.num_rows for file in files))
+        rows = dict.fromkeys(order[: limit and limit * 11 // 10 + 100])  # some may be bad
         stored = (row for file in files for batch in file.iter_batches(1024) for row in batch.to_struct_array())
         for at, row in enumerate(stored):
             if at in rows:
@@ -285,7 +281,7 @@ def _read_data_set(name: str, split: str, limit: int | None) -> list[Record]:
             print(f"{name}: left out {bad:,} rows that lack a field or a turn", file=sys.stderr)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {name}: {error}\nRemove {paths[0].parent} to download it again") from None
-    return records[:limit] if limit else list(shuffle(records))
+    return records[:limit]
 
 
 # ---- Generated tasks. Each gives a record and a key, which decides whether it is held out.
@@ -388,7 +384,7 @@ def _number(rng: Random) -> int:
 
 def _calculated(question: str, expression: str) -> Record:
     result = int(eval(expression))  # built below, from digits, signs and the letters a to z
-    return _exchange(question, _with_calls(f"<<{expression}={result}>>The answer is {result}."), answer=str(result))
+    return _exchange(question, f"<<{expression}={result}>>The answer is {result}.", answer=str(result))
 
 
 def _remembered(question: str, reply: str) -> _Problem:
