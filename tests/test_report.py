@@ -57,11 +57,11 @@ def test_the_report_of_an_unfinished_run(run_dir, no_plots, monkeypatch):
     text = card(run_dir)
     assert "Tokenizer: 320 tokens" in text and "depth 1, width 32" in text and "1 x cpu" in text
     bpb = support.read_metrics(run_dir / "base")[-1]["val_bpb"]
-    assert f"| base | 6 | {bpb:.4f} |" in text and "| 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
-    assert "| pass@1 | 0.1250 | 0.7500 |" in text
+    assert f"| base | 6 | {bpb:.4f} | 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
+    assert "| pass@1 before | pass@1 after |" in text and "| 0.1250 | 0.7500 |" in text
     assert "CORE was not run" in text and f"--from {run_dir}/base --tasks core" in text
-    assert "pip install matplotlib" in text and "95%" not in text
-    assert "\n```````text\n```\n# Title <script>\\x1b[2J\n````\n```````\n" in text
+    assert "pip install matplotlib" in text
+    assert "\n\n    '```\\n# Title <script>\\x1b[2J\\n````'\n" in (run_dir / "report.md").read_text()
 
 
 def test_a_folder_with_only_tokens_has_a_report_and_an_empty_one_has_none(tiny_tokens, tmp_path):
@@ -83,7 +83,7 @@ def test_the_report_shows_only_the_scores_of_the_present_checkpoint(run_dir, no_
     core_eval._write_scores(base / "eval.json", "another checkpoint", {"squad": result(1.0)})
     text = card(run_dir)
     assert "| coqa | 1.0000 (0.342 to 1.000) | 0.1337 | 0.2800 |" in text and "squad" not in text
-    assert "CORE (partial: 1 task(s), 2 rows)" in text and "CORE was not run" not in text
+    assert re.search(r"CORE \(partial.*: 1 task\(s\), 2 rows\)", text) and "CORE was not run" not in text
 
     store_scores(base, {"coqa": result(1.0, 2)})
     for folder in base.glob("step_*"):
@@ -107,7 +107,7 @@ def test_the_report_is_of_the_model_that_the_stage_hands_on(run_dir, no_plots):
     store_scores(base, {"identity": result(0.25)}, base / "step_000004")
     store_scores(base, {"identity": result(0.75)}, base / "step_000006")
     text = card(run_dir)
-    assert "| Step handed on |" in text and "| base | 6 | 3.3500 | | 4 |" in text
+    assert "| Step handed on |" in text and "| base | 6 | 3.3500 | 4 |" in text
     assert "**In base, validation was best at step 4.**" in text and "Samples from base, step 4" in text
     assert "| identity | 0.2500" in text
 
@@ -134,7 +134,7 @@ def test_only_a_fall_beyond_the_noise_is_marked():
         return dict(zip("abc", map(result, values), strict=True))
 
     text = "\n".join(report._score_card({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}))
-    assert "0.0000 (0.000 to 0.008) **fell**" in text and text.count("fell") == 2
+    assert "**a fell from 0.826 after sft to 0.000 after rl" in text and text.count("fell") == 1
     assert "0.8000 (0.763 to 0.833)" in text
 
 
@@ -148,11 +148,11 @@ def test_gpt2s_columns_are_the_published_ones_and_stand_only_beside_the_publishe
         assert scores[-1] == round(float(last[2]), 4)
 
     def last_line(results):
-        return re.sub(" +", " ", report._score_card({"base": results})[1].splitlines()[-1])
+        return re.sub(" +", " ", report._score_card({"base": results})[0].splitlines()[-1])
 
     files = {name: next(bundle.glob(f"*/*/{core_eval._FILES.get(name, name)}.jsonl")) for name in core_eval.CORE_TASKS}
     whole = {name: result(1.0, file.read_bytes().count(b"\n")) for name, file in files.items()}
-    assert re.fullmatch(r"\| CORE \| 1.0000 \(± 0.00\d\) \| 0.1139 \| 0.2565 \|", last_line(whole))
+    assert re.fullmatch(r"\| CORE \| 1.0000 \| 0.1139 \| 0.2565 \|", last_line(whole))
     assert re.search(r"not the published one.*\| \| \|$", last_line(whole | {"copa": result(1.0, 5)}))
 
 

@@ -2,26 +2,20 @@
 
 import json
 import math
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
 
-import numpy as np
 from scipy.stats import binomtest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import common
-from core_eval import BASELINES, CORE_TASKS, Result, core_score, means, read_scores, remarks
+from core_eval import CORE_TASKS, Result, core_score, means, read_scores, remarks
 
 _Columns = dict[str, dict[str, Result]]  # by stage and task
-
-# ---- Markdown
 
 
 def markdown_table(rows: list[dict[str, str]]) -> str:
@@ -33,13 +27,6 @@ def markdown_table(rows: list[dict[str, str]]) -> str:
             width = max(map(len, [heading, *cells]))
             columns.append([cell.ljust(width) for cell in (heading, "-" * width, *cells)])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
-
-
-def _text_block(text: str) -> str:
-    """Markdown that shows any text as it is: no run of backticks in it can close the fence."""
-    text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
-    fence = "```" + max(re.findall("`*", text))
-    return f"{fence}text\n{text}\n{fence}"
 
 
 # ---- Scores
@@ -61,29 +48,19 @@ def _interval(result: Result, confidence: float = 0.95) -> tuple[float, float]:
     return binomtest(round(result["value"] * result["rows"]), result["rows"]).proportion_ci(confidence, "wilson")
 
 
-def _falls(columns: _Columns) -> Iterator[tuple]:
-    """The stage, task and story of each score that fell by more than its noise, given how many are compared."""
+def _falls(columns: _Columns) -> Iterator[str]:
+    """Each score that fell by more than its noise, given how many are compared."""
     for (earlier, before), (later, after) in pairwise(columns.items()):
-        pairs = [(name, before[name], now) for name, now in after.items() if name in before and name != "bpb"]
-        for name, was, now in pairs:
-            level = 1 - 0.05 / len(pairs)
+        names = sorted(before.keys() & after.keys() - {"bpb"})
+        for name in names:
+            was, now, level = before[name], after[name], 1 - 0.05 / len(names)
             # Newcombe's interval for a difference.
             noise = math.hypot(was["value"] - _interval(was, level)[0], _interval(now, level)[1] - now["value"])
             if was["rows"] == now["rows"] and was["value"] - now["value"] > noise:
-                change = f"from {was['value']:.3f} after {earlier} to {now['value']:.3f} after {later}"
-                yield later, name, f"{name} fell {change}, by more than its noise of {noise:.3f}"
-
-
-def _mean(key: str, accuracies: dict[str, float], results: dict[str, Result]) -> tuple[str, str]:
-    """The label and the cell of CORE or ChatCORE. Only the published measurement has the bare name."""
-    rows = sum(results[name]["rows"] for name in accuracies)
-    label = "CORE" if key.startswith("core") else "ChatCORE"
-    if key.endswith("partial"):
-        label += f" (partial: {len(accuracies)} task(s), {rows:,} rows)"
-    elif key == "core" and rows != _CORE_ROWS:
-        label += f" (on a bundle of {rows:,} rows, not the published one)"
-    widths = [np.ptp(_interval(results[name])) / (1 - BASELINES[name]) for name in accuracies]
-    return label, f"{core_score(accuracies):.4f} (± {math.hypot(*widths) / 2 / len(widths):.3f})"
+                yield (
+                    f"{name} fell from {was['value']:.3f} after {earlier} to {now['value']:.3f} after {later}, "
+                    f"by more than its noise of {noise:.3f}"
+                )
 
 
 def _score_card(columns: _Columns) -> list[str]:
@@ -95,111 +72,80 @@ def _score_card(columns: _Columns) -> list[str]:
             lines[name][stage] = f"{result['value']:.4f}"
             if name != "bpb":
                 lines[name][stage] += " ({:.3f} to {:.3f})".format(*_interval(result))
-            if said := remarks(result):
-                notes.append(f"- {stage}, {name}: {'; '.join(said)}")
+            notes += [f"- {stage}, {name}: {remark}" for remark in remarks(result)]
         for key, accuracies in means(results):
-            label, cell = _mean(key, accuracies, results)
-            lines[label][stage] = cell
+            rows = sum(results[name]["rows"] for name in accuracies)
+            label = "ChatCORE" if "chat" in key else "CORE"
+            if "partial" in key or (key == "core" and rows != _CORE_ROWS):
+                label += f" (partial, or not the published one: {len(accuracies)} task(s), {rows:,} rows)"
+            lines[label][stage] = f"{core_score(accuracies):.4f}"
     for name, small, large in zip([*CORE_TASKS, "CORE"], _GPT2, _GPT2_XL, strict=True):
         if name in lines:
             lines[name] |= {"GPT-2": f"{small:.4f}", "GPT-2 XL": f"{large:.4f}"}
-    for stage, name, fall in _falls(columns):
-        lines[name][stage] += " **fell**"
+    for fall in _falls(columns):
         notes.append(f"- **{fall}**")
         common.log(f"warning: {fall}")
-    table = markdown_table([{"Task": name} | cells for name, cells in lines.items()])
-    return [table and "With 95% intervals.", table, "\n".join(notes)]
+    return [markdown_table([{"Task": name} | cells for name, cells in lines.items()]), "\n".join(notes)]
 
 
 # ---- Training
 
-_PLOTTED = {
-    "loss": "training loss",
-    "val_bpb": "validation bits per byte",
-    "reward": "mean reward",
-    "keep_bpb": "bits per byte on what it keeps",
-    "pass": "held-out pass@k",
-}
+_PLOTTED = "loss val_bpb reward keep_bpb pass@1".split()
+_HELD_OUT = {"Validation bpb": "val_bpb", "pass@1 before": "initial_pass@1", "pass@1 after": "pass@1"}
 
 
-class _Stage(NamedTuple):
+class _Stage:
     """What a stage's folder holds so far."""
 
-    metrics: dict[str, dict]  # by name and step. Step 0 is before training
-    summary: dict  # empty until it has finished
-    results: dict[str, Result]
-    config: common.Config | None  # of the model that it hands on
-    fingerprint: str | None  # likewise
-    parent: str | None  # the fingerprint of the checkpoint that it began from
+    config = fingerprint = parent = None  # of the model that it hands on, and the fingerprint that it began from
+
+    def __init__(self, folder: Path) -> None:
+        self.name = folder.name
+        self.metrics: dict[str, dict] = defaultdict(dict)  # by name and step
+        if (path := folder / "metrics.jsonl").exists():
+            for line in map(json.loads, path.read_text().split("\n")[:-1]):  # the last may be half written
+                for key, value in line.items():
+                    self.metrics[key][line["step"]] = value
+        self.summary = common.read_json(path) if (path := folder / "summary.json").exists() else {}
+        scores = read_scores(folder / "eval.json")
+        try:
+            model = common.load_checkpoint(folder)
+            self.config, self.fingerprint = model.config, model.fingerprint
+            self.parent = model.run.get("recipe", {}).get("the parent checkpoint")
+            self.results = scores.get(model.fingerprint, {})
+        except common.UserError:
+            # If it finished, its weights were cleared away. If not, any scores are those of a run that it replaces.
+            self.results = scores.popitem()[1] if scores and self.summary else {}
 
     def step_of(self, key: str) -> int:
-        """The last step that logged a metric, up to that of the model that the stage hands on; -1 if none did."""
-        return max((step for step in self.metrics[key] if 0 < step <= self.summary.get("model_step", step)), default=-1)
+        """The last step that logged a metric, up to that of the model that the stage hands on; 0 if none did."""
+        return max((step for step in self.metrics[key] if step <= self.summary.get("model_step", step)), default=0)
 
-    def shown(self, key: str, step: int) -> str:
-        return f"{self.metrics[key][step]:.4f}" if step in self.metrics[key] else ""
+    def may_be_parent_of(self, other: "_Stage") -> bool:
+        """If its weights were cleared away, it is taken to be."""
+        return other.parent in (None, self.fingerprint) or bool(self.summary and not self.fingerprint)
 
-    def keys(self, kind: str) -> list[str]:
-        """The logged metrics of one kind: "loss" is alone, and "pass" has pass@1, pass@2..."""
-        return [key for key, series in self.metrics.items() if series and key.split("@")[0] == kind]
-
-
-def _read_stage(folder: Path) -> _Stage:
-    metrics: dict[str, dict] = defaultdict(dict)
-    if (path := folder / "metrics.jsonl").exists():
-        for line in map(json.loads, path.read_text().split("\n")[:-1]):  # the last may be half written
-            for key, value in line.items():
-                metrics[key.removeprefix("initial_")][0 if key.startswith("initial_") else line["step"]] = value
-    summary = common.read_json(path) if (path := folder / "summary.json").exists() else {}
-    scores = read_scores(folder / "eval.json")
-    try:
-        model = common.load_checkpoint(folder)
-    except common.UserError:
-        # If it finished, its weights were cleared away. If not, any scores are those of a run that it replaces.
-        return _Stage(metrics, summary, scores.popitem()[1] if scores and summary else {}, None, None, None)
-    parent = model.run.get("recipe", {}).get("the parent checkpoint")
-    return _Stage(metrics, summary, scores.get(model.fingerprint, {}), model.config, model.fingerprint, parent)
+    def row(self) -> dict[str, str]:
+        summary, row = self.summary, {"Stage": self.name, "Steps": f"{len(self.metrics['step']):,} (unfinished)"}
+        for heading, key in _HELD_OUT.items():
+            if step := self.step_of(key):
+                row[heading] = f"{self.metrics[key][step]:.4f}"
+        if summary:
+            row |= {
+                "Steps": f"{summary['steps']:,}",
+                "Step handed on": f"{summary.get('model_step', summary['steps']):,}",
+                "Tokens": f"{summary['tokens']:,}",
+                "Training time": f"{summary['seconds'] / 60:,.1f} min",
+                "Tokens/s": f"{summary['tokens'] / summary['seconds']:,.0f}",
+                "Hardware": f"{summary['devices']}, JAX {summary['jax']}",
+            }
+        return row
 
 
-def _lineage(stages: dict[str, _Stage]) -> dict[str, _Stage]:
-    """The stages that were trained from one before them. Where weights were cleared away, they are taken to be."""
-    kept: dict[str, _Stage] = {}
-    for name, stage in stages.items():
-        follows = (one.fingerprint == stage.parent or (one.summary and not one.fingerprint) for one in kept.values())
-        if not kept or not stage.parent or any(follows):
-            kept[name] = stage
-    return kept
-
-
-def _training_row(name: str, stage: _Stage) -> dict[str, str]:
-    summary, steps, speeds = stage.summary, stage.metrics["step"], stage.metrics["tokens_per_s"].values()
-    row = {
-        "Stage": name,
-        "Steps": f"{len(steps):,} (unfinished)" if steps else "",
-        "Validation bpb": stage.shown("val_bpb", stage.step_of("val_bpb")),
-        "Tokens/s (median)": f"{median(speeds):,.0f}" if speeds else "",
-    }
-    if summary:
-        row |= {
-            "Steps": f"{summary['steps']:,}",
-            "Step handed on": f"{summary.get('model_step', summary['steps']):,}",
-            "Tokens": f"{summary['tokens']:,}",
-            "Training time": f"{summary['seconds'] / 60:,.1f} min",
-            "Hardware": summary["devices"],
-            "JAX": summary["jax"],
-        }
-    return row
-
-
-def _plots(run: Path, stages: dict[str, _Stage]) -> str:
+def _plots(run: Path, stages: list[_Stage]) -> str:
     """A panel for each stage and metric, since the stages' data and step counts differ."""
-    panels = [
-        (f"{name}: {title}", stage, keys)
-        for kind, title in _PLOTTED.items()
-        for name, stage in stages.items()
-        # RL's loss is weighted by advantages, so it says nothing about progress.
-        if (keys := stage.keys(kind)) and (name, kind) != ("rl", "loss")
-    ]
+    panels = {f"{one.name}: {key}": one.metrics[key] for key in _PLOTTED for one in stages if one.metrics[key]}
+    panels.pop("rl: loss", None)  # it is weighted by advantages, so it says nothing about progress
     if not panels:
         return "No step has been logged yet."
     try:
@@ -208,11 +154,9 @@ def _plots(run: Path, stages: dict[str, _Stage]) -> str:
         return f"For plots, run `pip install matplotlib` and then `python core_eval.py --report {run}`."
     rows = math.ceil(len(panels) / 3)
     figure = Figure(figsize=(11, 2.8 * rows), layout="constrained")
-    for place, (title, stage, keys) in enumerate(panels, 1):
+    for place, (title, series) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, 3, place, title=title, xlabel="step")
-        for key in keys:
-            axes.plot(*np.transpose([*stage.metrics[key].items()]), ".-", markersize=3, label=key)
-        axes.legend()
+        axes.plot(list(series), list(series.values()), ".-", markersize=3)
     figure.savefig(run / "report.png")
     return "![Loss, bits per byte and reward by step](report.png)"
 
@@ -225,41 +169,38 @@ def main(argv: Sequence[str]) -> None:
     parser = common.Parser(__doc__)
     parser.flag("--report", Path, None, "the run's folder, which gets report.md")
     run = parser.parse_args(argv).report
-    found = {name: _read_stage(run / name) for name in ("base", "mid", "sft", "rl") if (run / name).is_dir()}
-    stages = _lineage(found)
-    if not stages and not (run / "tokens").is_dir():
-        raise common.UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
-
+    stages: list[_Stage] = []
     facts = []
     if (manifest := run / "tokens/tokens.json").exists():
         line = "- Tokenizer: {vocab_size:,} tokens, {bytes_per_token:.2f} bytes per token, {seconds:,.0f} s in tok.py"
         facts.append(line.format_map(common.read_json(manifest)))
-    for config in dict.fromkeys(stage.config for stage in stages.values() if stage.config):
-        shape = f"depth {config.depth}, width {config.width}, {config.heads} heads, context {config.context:,}"
-        facts.append(f"- Model: {common.count_params(config):,} parameters; {shape}, windows {config.window_pattern}")
-    if strangers := ", ".join(name for name in found if name not in stages):
-        facts.append(f"- **Left out, as not trained from the models here: {strangers}**")
-        common.log(f"note: the report leaves out {strangers}, as not trained from the models in {run}")
+    for stage in (_Stage(run / name) for name in ("base", "mid", "sft", "rl") if (run / name).is_dir()):
+        if not stages or any(earlier.may_be_parent_of(stage) for earlier in stages):
+            stages.append(stage)
+        else:
+            facts.append(f"- **Left out, as not trained from the models here: {stage.name}**")
+    if not (stages or (run / "tokens").is_dir()):
+        raise common.UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
+    for config in dict.fromkeys(stage.config for stage in stages if stage.config):
+        facts.append(
+            f"- Model: {common.count_params(config):,} parameters; depth {config.depth}, width {config.width}, "
+            f"{config.heads} heads, context {config.context:,}, windows {config.window_pattern}"
+        )
 
-    training = markdown_table([_training_row(*item) for item in stages.items()])
+    training = markdown_table([stage.row() for stage in stages])
     parts = ["# Report card", "\n".join(facts), "## Training", training, _plots(run, stages)]
-    parts += ["## Scores", *_score_card({name: stage.results for name, stage in stages.items() if stage.results})]
-    if all(stage.results.keys().isdisjoint(CORE_TASKS) for stage in stages.values()):
-        command = f"python core_eval.py --from {run / 'base'} --tasks core --json {run / 'base/eval.json'}"
-        commands = _text_block(f"{command}\npython core_eval.py --report {run}")
-        parts += ["CORE was not run. This downloads its tasks, runs them and adds them here:", commands]
-
-    for name, stage in stages.items():
+    parts += ["## Scores, with 95% intervals", *_score_card({one.name: one.results for one in stages if one.results})]
+    if all(stage.results.keys().isdisjoint(CORE_TASKS) for stage in stages):
+        parts.append(
+            "CORE was not run. This downloads its tasks, runs them and adds them here:\n\n"
+            f"    python core_eval.py --from {run}/base --tasks core --json {run}/base/eval.json\n"
+            f"    python core_eval.py --report {run}"
+        )
+    for stage in stages:
         if warning := stage.summary.get("warning"):
-            parts.append(f"**In {name}, {warning}.**")
-        if keys := stage.keys("pass"):
-            rates = [
-                {"Held out": key, "Before": stage.shown(key, 0), "After": stage.shown(key, stage.step_of(key))}
-                for key in keys
-            ]
-            parts += [f"## Before and after {name}", markdown_table(rates)]
-        if (step := stage.step_of("samples")) > 0:
-            parts += [f"## Samples from {name}, step {step:,}", *map(_text_block, stage.metrics["samples"][step])]
-    with common.write_atomically(run / "report.md") as file:
-        file.write("\n\n".join(filter(None, parts)).encode() + b"\n")
+            parts.append(f"**In {stage.name}, {warning}.**")
+        if step := stage.step_of("samples"):  # indented, and on one line each, so that no text is read as Markdown
+            parts.append(f"## Samples from {stage.name}, step {step:,}")
+            parts += [f"    {sample!r}" for sample in stage.metrics["samples"][step]]
+    (run / "report.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
     common.log(f"the report card is {run / 'report.md'}")
