@@ -5,7 +5,6 @@ import http.client
 import json
 import re
 import runpy
-import shutil
 import signal
 import socket
 import subprocess
@@ -281,7 +280,7 @@ def test_echoed_logprobs_are_core_evals(serve, random_model):
     options = [core_eval.Option(np.array([S.bos, *tokens]), start) for start in (1, 40)]
     for option, score in zip(options, core_eval._scorer(random_model, 1).score([options])[0], strict=True):
         assert np.mean(found.token_logprobs[option.start - 1 : -1]) == pytest.approx(-score.loss, abs=1e-5)
-    assert found.tokens[:5] == ["n", "a", "bytes:\\xc3", "bytes:\\xaf", "v"]
+    assert found.tokens[:5] == ["n", "a", "\\xc3", "\\xaf", "v"]
     assert found.text_offset[:6] == [0, 1, 2, 2, 3, 4]
     assert [top[name] for name, top in zip(found.tokens, found.top_logprobs, strict=True)] == found.token_logprobs
     assert {len(top) for top in found.top_logprobs} == {2, 3}
@@ -489,14 +488,13 @@ def test_mistakes_in_starting(serve):
             chat.main(["--from", ".", "--serve", *flags])
 
 
-@pytest.mark.parametrize("lacking", ["tools/chat.html", "tools/decoder.py"])
-def test_a_missing_file_is_named(tmp_path, monkeypatch, lacking):
-    shutil.copy(support.ROOT / "tools" / "serve.py", tmp_path)
-    monkeypatch.setattr(common, "_TOOLS", tmp_path)
-    if lacking == "tools/chat.html":
-        monkeypatch.setattr(SERVE, "_PAGE", tmp_path / "chat.html")
-    with pytest.raises(common.UserError, match=f"{lacking}; copy it into"):
+def test_a_missing_file_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(SERVE, "_PAGE", tmp_path / "chat.html")
+    with pytest.raises(common.UserError, match="tools/chat.html; copy it into"):
         SERVE.main(["--from", ".", "--port", 0])
+    monkeypatch.setattr(common, "_TOOLS", tmp_path)
+    with pytest.raises(common.UserError, match="tools/decoder.py; copy it into"):
+        runpy.run_path(SERVE.__file__)
 
 
 @pytest.mark.parametrize("package", ["uvicorn", "starlette.applications"])
@@ -602,9 +600,9 @@ def test_an_unknown_option_is_ignored_and_named_once(client, capsys):
 def test_a_last_message_from_the_assistant_is_continued(client, joined):
     assert said(client, [*HI, {"role": "assistant", "content": "So o"}]) == "k😀!"
     assert joined[-1].prompt == [S.bos, *turn("Hi", b"So o")]
-    assert "[calculator: 6*" + said(client, [*HI, {"role": "assistant", "content": "[calculator: 6*"}]) == SHOWN
-    with pytest.raises(openai.BadRequestError, match="within the calculator's result"):
-        ask(client, [*HI, {"role": "assistant", "content": "[calculator: 6*7 = 4"}])
+    for cut in ("[calculator: 6*", "[calculator: 6*7 = 4"):
+        with pytest.raises(openai.BadRequestError, match="within a calculator call"):
+            ask(client, [*HI, {"role": "assistant", "content": cut}])
 
 
 def test_a_reply_that_waits_to_be_scored_when_the_server_stops_ends_in_an_error(serve, client, joined):
@@ -662,7 +660,7 @@ def test_a_stream_that_sigterm_cuts_ends_in_an_error(tmp_path):
                 process.terminate()
                 with pytest.raises(openai.APIError, match="stopped before the reply ended"):
                     list(chunks)
-            assert process.wait(WAIT) == 143
+            assert process.wait(WAIT) == -signal.SIGTERM
             assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()

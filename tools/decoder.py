@@ -65,11 +65,9 @@ class _Batch:
     def take(self, other: "_Batch") -> None:
         """Copy another batch's running rows into free slots. Each stays on its device."""
         config, _, devices, _ = self.model
-        is_free = ~self.busy()
         targets = np.full(other.slots.shape, self.shape.slots)
         for device, slot in np.argwhere(other.busy()):
-            free = targets[device, slot] = is_free[device].argmax()
-            is_free[device, free] = False
+            free = targets[device, slot] = self.busy()[device].argmin()
             self.slots[device, free] = other.slots[device, slot]
         self.cache = _copy(config, devices, {}, self.cache, other.cache, *common.split_rows(devices, targets.ravel()))
 

@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import re
-import signal
 import socket
 import string
 import sys
@@ -18,7 +17,6 @@ import uuid
 from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from http import HTTPStatus
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -41,6 +39,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import chat
 import common
 from common import Model, Tokenizer, UserError
+
+Decoder = common.load_tool("decoder", "--serve").Decoder
 
 _PAGE = Path(__file__).with_name("chat.html")
 _MAX_BODY = 2**20  # bytes
@@ -85,12 +85,12 @@ def _note_ignored(name: str) -> None:
 
 
 def _check_unread(body: dict) -> None:
-    for name, value in sorted(body.items()):
-        harmless = next((values for names, values in _LACKING.items() if name in names.split()), None)
-        if harmless is None:
-            _note_ignored(name[:60])
-        elif value not in (None, *harmless):
-            raise UserError(f"'{name}' is not supported with this value; leave it out")
+    for names, harmless in _LACKING.items():
+        for name in names.split():
+            if body.pop(name, None) not in (None, *harmless):
+                raise UserError(f"'{name}' is not supported with this value; leave it out")
+    for name in sorted(body):
+        _note_ignored(name[:60])
 
 
 def _read_messages(tokenizer: Tokenizer, messages: list, room: int) -> chat.Prompt:
@@ -120,9 +120,12 @@ def _read_messages(tokenizer: Tokenizer, messages: list, room: int) -> chat.Prom
     if not sides[-1]:
         raise UserError("'messages' must hold a message from the user")
     texts = ["\n\n".join(side) for side in sides]
-    *earlier, (question, begun) = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="")
-    turns = [(question, _answer_tokens(tokenizer, answer)) for question, answer in earlier]
-    return chat.chat_prompt(tokenizer, [*turns, (question, _open_answer_tokens(tokenizer, begun))], room, preamble)
+    if len(texts) % 2 == 0 and re.search(r"\[calculator: [^\[\]]*$", texts[-1]):  # the model would make up its result
+        raise UserError("the last message ends within a calculator call; cut it before the call")
+    exchanges = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="")
+    turns = [(question, _answer_tokens(tokenizer, answer)) for question, answer in exchanges]
+    turns[-1][1].pop()  # its end token
+    return chat.chat_prompt(tokenizer, turns, room, preamble)
 
 
 def _answer_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -131,15 +134,6 @@ def _answer_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
     content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
     return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
-
-
-def _open_answer_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A reply that is to be continued has no end token, and may have been cut within a call."""
-    before, *call = re.split(r"\[calculator: (?=[^\[\]]*$)", text)
-    tokens = _answer_tokens(tokenizer, before)[:-1]
-    if call and "=" in call[0]:  # the model would make up the rest of the result
-        raise UserError("the last message ends within the calculator's result; cut it before the =")
-    return [*tokens, tokenizer.special.python_start, *tokenizer.encode(call[0])] if call else tokens
 
 
 def _read_prompt(tokenizer: Tokenizer, prompt: Any, is_exact: bool) -> tuple[chat.Prompt, int]:
@@ -279,10 +273,9 @@ class _Choice(chat.Row):
         self.read()
         if not (self.finish or (request.stream and self.count)):
             return
-        text = self.unsent
-        doubtful = [cut for stop in request.stops for cut in range(len(text)) if stop.startswith(text[cut:])]
-        safe = min(doubtful) if doubtful and not self.finish else len(text)
-        text, self.unsent = text[:safe], text[safe:]
+        held = 0 if self.finish else max(map(len, request.stops), default=0)  # these characters may begin a stop string
+        text = self.unsent[: -held or None]
+        self.unsent = self.unsent.removeprefix(text)
         message = {"content": text}
         if is_first or not request.stream:
             message["role"] = "assistant"
@@ -302,9 +295,7 @@ class _Choice(chat.Row):
 
         def entry(token: int, logprob: float | None) -> dict:
             data = bytes_of(token)
-            is_text = data.decode(errors="ignore").encode() == data
-            name = data.decode() if is_text else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-            return {"token": name, "logprob": logprob, "bytes": list(data)}
+            return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
 
         entries = list(map(entry, tokens, [None, *own.tolist()]))  # nothing predicts BOS
         for one, others, logprobs in zip(entries[1:], ids[:, : request.top].tolist(), best.tolist(), strict=False):
@@ -337,7 +328,7 @@ def _error(error: Exception) -> tuple[dict, int]:
         traceback.print_exception(error)
     kind = "server_error" if status >= 500 else "invalid_request_error"
     message = getattr(error, "detail", str(error))
-    return {"error": {"message": message, "type": kind, "param": None, "code": HTTPStatus(status).name.lower()}}, status
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
 
 
 def _event(record: dict) -> str:
@@ -404,7 +395,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, model: Model, args: Namespace) -> None:
         self.model, self.args = model, args
-        self.decoder = common.load_tool("decoder", "--serve").Decoder(model, args.longest)
+        self.decoder = Decoder(model, args.longest)
         self.scorer = ThreadPoolExecutor(1)  # one at a time, as scoring takes much memory
         self.requests: dict[_Request, asyncio.Task] = {}  # each with the task that waits for its end
         self.engine: asyncio.Task | None = None
@@ -540,8 +531,7 @@ def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     if not _PAGE.exists():
         raise UserError(f"--serve needs jaxchat's tools/chat.html; copy it into {_PAGE.parent}")
-    common.load_tool("decoder", "--serve")  # these checks come before the model is loaded, which takes a while
-    try:
+    try:  # before the model is loaded, which takes a while
         listener = socket.create_server((args.host, args.port))
     except (OSError, OverflowError) as error:
         raise UserError(f"cannot listen on {args.host}:{args.port}: {error}. Change --host or --port.") from None
@@ -549,7 +539,6 @@ def main(argv: Sequence[str]) -> None:
     with listener:
         server = Server(chat.load(args), args)
         server.decoder.warm_up(chat.Row(server.model, chat.Prompt([0]), *chat.settings(args)), _MAX_REQUESTS)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         url = f"http://{args.host}:{listener.getsockname()[1]}"
         common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
         server.run([listener])
