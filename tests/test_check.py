@@ -18,7 +18,7 @@ def test_it_checks_sweeps_and_traces_and_pretraining_takes_the_best_flags(tmp_pa
     flags = ("--depth", 1, "--max-seq-len", 64, "--minutes", 0, "--trace", tmp_path, "--json", tmp_path / "speed.json")
     lines = support.run("tools/check", *flags, env={"JAX_NUM_CPU_DEVICES": 2}).stdout.splitlines()
     assert lines[0].startswith("jaxchat") and f"jax:    {jax.__version__}" in lines
-    assert [sum(words in line for line in lines) for words in ("ok   ", "tokens/s", "not tried")] == [3, 1, 2]
+    assert [sum(words in line for line in lines) for words in ("ok   ", "tokens/s", "not tried")] == [3, 1, 1]
     assert list(tmp_path.rglob("*.xplane.pb"))
     assert common.read_json(tmp_path / "speed.json")["flops_per_s"] > 0
     (advice,) = (line.split()[2:] for line in lines if "pretrain.py" in line)
@@ -55,11 +55,10 @@ def test_the_sweep_picks_the_fastest_setting_that_fits(failure, monkeypatch, cap
     assert 'PRETRAIN_FLAGS="--device-batch-size 1 --attention-tile 128 --dtype float32"' in printed
 
 
-def test_the_sweep_tries_plain_xla_and_fp8_where_they_apply_and_checks_fp8(monkeypatch, capsys):
-    monkeypatch.setattr(common, "capability", lambda gpu: 9.0)
+def test_the_sweep_tries_plain_xla_where_it_applies_and_keeps_and_checks_fp8(monkeypatch, capsys):
     monkeypatch.setattr(common.Devices, "compiler_options", {"xla_allow_excess_precision": False})
-    monkeypatch.setattr(check, "time_step", lambda config, devices, *_: 2 - devices.tuned + bool(devices.matmul))
-    check.sweep(CONFIG, support.cpu_devices(), float("inf"), None)
+    monkeypatch.setattr(check, "time_step", lambda config, devices, *_: 2 - devices.tuned)
+    check.sweep(CONFIG, dataclasses.replace(support.cpu_devices(), matmul="fp8"), float("inf"), None)
     printed = capsys.readouterr().out
     assert "ok     accumulated fp8 against whole-batch gradients" in printed
     advice = re.search('PRETRAIN_FLAGS="(.*)"', printed)[1].split()

@@ -23,7 +23,7 @@ STAND_IN = """
 import argparse, json, math, os, pathlib, random, sys, time
 parser = argparse.ArgumentParser()
 numbers = "depth=2 aspect-ratio=64 head-dim=128 max-seq-len=64 total-batch-size=1024 num-iterations=0 target-flops=0 "
-numbers += "weight-decay=0.28 matrix-lr=0.02 seed=0 mlp-ratio=1 save-every=0 "
+numbers += "weight-decay=0.28 matrix-lr=0.02 seed=0 mlp-ratio=1 "
 numbers += "gain=1 best-lr=0.02 diverge=-1 crash=-1 warn=-1"
 for name, default in (pair.split("=") for pair in numbers.split()):
     parser.add_argument(f"--{name}", type=float, default=float(default))
@@ -113,7 +113,7 @@ def test_only_what_is_new_is_trained(bench, tmp_path, monkeypatch):
     results, started = bench("--seeds", 3, mine=edited)
     assert started == 2 and "not all made alike: cpu, JAX 1; gpu" in results["variants"]["mine"]["notes"][-1]
     (edited / "chat.py").write_text("# no part of pretraining")
-    assert bench(base="--save-every 5", mine=edited)[1] == 0
+    assert bench(mine=edited)[1] == 0
     (edited / "pretrain.py").write_text("import idea" + STAND_IN.replace("a.gain", "idea.GAIN"))
     for gain, verdict in ((2, "better"), (0.5, "worse")):
         (edited / "idea.py").write_text(f"GAIN = {gain}")

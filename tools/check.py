@@ -170,54 +170,49 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
     usual = 1 << (usual.bit_length() - 1)  # as in a run, whose batch is a power of two
     rows = devices.count * max(4 * usual, 1 if devices.on_cpu else 64)
     show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {context} tokens a step")
-    settings: dict[float, tuple] = {}  # the devices and the layout of each, by its FLOP/s
+    # A trial is a microbatch, or else a change to the devices.
+    sizes = dict.fromkeys((usual, 2 * usual, max(1, usual // 2)))
+    trials: list = [(size, {}) for size in sizes if size <= usual or common.step_fits(model, devices, size, context)]
+    tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
+    trials += [(0, {"tile": tile}) for tile in tiles if devices.tile_for(context) != tile <= context]
+    if devices.compiler_options:
+        trials.append((0, {"tuned": False}))
 
-    def attempt(*setting: Any) -> None:
-        label = f"  {flags_for(*setting):60}"
-        if settings and common.on_any_host(time.monotonic() > deadline)[0]:
-            return show(f"{label} not tried, for lack of time; raise --minutes")
+    best, layout, fastest = devices, Layout(rows, context, usual), 0.0
+    for size, change in trials:
+        if fastest and common.on_any_host(time.monotonic() > deadline)[0]:
+            show("  the rest is not tried, for lack of time; raise --minutes")
+            break
+        setting = replace(best, **change), Layout(rows, context, size or layout.microbatch)
         try:
             speed = time_step(probe, *setting)
         except Exception as error:  # JAX reports a lack of memory by several kinds
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return show(f"{label} out of memory")
-        flops = speed * common.flops_per_token(probe)
-        peak = devices.count * chips.peak_flops(devices.kind)
-        settings.setdefault(flops, setting)
+            show(f"  {flags_for(*setting):60} out of memory")
+            continue
+        flops, peak = speed * common.flops_per_token(probe), devices.count * chips.peak_flops(devices.kind)
         use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
-        show(f"{label} {speed:12,.0f} tokens/s, {use}")
-
-    for microbatch in dict.fromkeys((usual, 2 * usual, max(1, usual // 2))):
-        if microbatch <= usual or common.step_fits(model, devices, microbatch, context):
-            attempt(devices, Layout(rows, context, microbatch))
-    if not settings:
+        show(f"  {flags_for(*setting):60} {speed:12,.0f} tokens/s, {use}")
+        if flops > fastest:
+            (best, layout), fastest = setting, flops
+    if not fastest:
         raise UserError("no setting fits in memory; lower --depth or --max-seq-len")
-    best, layout = settings[max(settings)]
-    tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
-    changes: list = [{"tile": tile} for tile in tiles if devices.tile_for(context) != tile <= context]
-    changes += [{"tuned": False}] if devices.compiler_options else []
-    changes += [{"matmul": "fp8"}] if common.capability(jax.devices()[0]) >= 8.9 and not devices.matmul else []
-    for change in changes:
-        attempt(replace(best, **change), layout)
-        best, _ = settings[max(settings)]
 
     if best != devices:
         check(model, best)
-    if best.matmul:
-        show("--matmul fp8 changes the rounding, and so the model: see docs/performance.md for what it costs")
     advice = f"{flags_for(best, layout)} --dtype {devices.dtype}"
     show(
         f'best: PRETRAIN_FLAGS="{advice}"\n'
         f"That is for depth {model.depth}; sweep another with --depth. To see that the whole model fits,\n"
         "and its hours if it computes as fast as the probe:\n"
         f"  python pretrain.py --dry-run --depth {model.depth} --max-seq-len {context} {advice} "
-        f"--tokens-per-s {max(settings) / common.flops_per_token(model):.0f}"
+        f"--tokens-per-s {fastest / common.flops_per_token(model):.0f}"
     )
     if trace:
         time_step(probe, best, layout, trace)
         show(f"three steps are traced in {trace}, for XProf or TensorBoard")
-    return max(settings)
+    return fastest
 
 
 def show(line: str) -> None:

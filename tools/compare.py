@@ -42,7 +42,6 @@ TOOLS = "tools/plan.py tools/chips.py tools/stand_ins.py tools/trackers.py".spli
 DEFAULTS = "--eval-every 0 --sample-every 0 --packing keep --eval-tokens 4194304".split()
 NOT_FOR_SIDES = "--data --out --seed --from --overwrite --dry-run --json --import-nanochat --vocab-size --target"
 ONLY_FOR_BASE = "--eval-tokens --packing --target-flops --target-param-data-ratio"
-ONLY_RECORDS = "--wandb --tensorboard --save-every --save-minutes --snapshot-every"  # adding one retrains nothing
 DIVERGED = "error: .*(the loss is -?(nan|inf)|no longer finite)"
 SWEEP_SEEDS = 1000  # seed N trains with the setting that did best on seed N + this
 
@@ -108,17 +107,16 @@ def digest(*parts: object) -> str:
     return common.digest(repr(parts).encode())[:10]
 
 
-def take(flags: Sequence[str], names: str, shortened: bool = True) -> tuple[dict[str, str], list[str]]:
-    """Those of `names` that are given, also if shortened as pretrain.py allows, and the remaining flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=shortened, argument_default=argparse.SUPPRESS)
+def take(flags: Sequence[str], names: str) -> dict[str, str]:
+    """Those of `names` that are given, also if shortened as pretrain.py allows."""
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     for name in set(names.split()):
         parser.add_argument(name, dest=name, nargs="?", const="")
-    given, rest = parser.parse_known_args(flags)
-    return vars(given), rest
+    return vars(parser.parse_known_args(flags)[0])
 
 
 def refuse(who: str, flags: Sequence[str], names: str, why: str) -> None:
-    if given := take(flags, names)[0]:
+    if given := take(flags, names):
         raise UserError(f"{who} cannot set {min(given)}: {why}")
 
 
@@ -163,6 +161,7 @@ def pretrain(args: Namespace, arm: Arm, path: Path, *flags: str) -> str:
     """Run an arm's pretrain.py, with its output in the file `path`. Returns its error, or else its last line."""
     command = [sys.executable, f"{arm.code}/pretrain.py", "--data", args.data, *arm.flags, *flags]
     env = os.environ | {"PYTHONSAFEPATH": ""}  # the script must find the common.py beside it
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as process:
         try:
             process.wait()
@@ -197,7 +196,7 @@ def plan_base(args: Namespace, base: Arm, budget: float, depth: int) -> Arm:
     flags, labels = [*DEFAULTS, *base.flags], []
     if depth:
         # Widths are rounded up to whole heads, so choose heads that leave each depth a width of its own.
-        aspect_ratio = int(take(flags, "--aspect-ratio")[0].get("--aspect-ratio", 64))
+        aspect_ratio = int(take(flags, "--aspect-ratio").get("--aspect-ratio", 64))
         head_dim = math.gcd(128, aspect_ratio * math.gcd(*args.depths))
         flags = [f"--head-dim={head_dim}", *flags, f"--depth={depth}"]
         labels.append(f"depth {depth}")
@@ -216,7 +215,7 @@ def plan_arm(args: Namespace, base: Arm, side: Arm, setting: Sequence[str]) -> A
     arm = ask(args, base._replace(side=name, code=side.code, setting=setting), *own)
     check_validation(args, base, arm)
 
-    if not take(own, "--num-iterations")[0]:
+    if not take(own, "--num-iterations"):
         by_flops = base.budget or args.same == "flops"
         share = arm.steps * ((base.budget or base.flops) / arm.flops if by_flops else base.tokens / arm.tokens)
         if abs(round(share) / share - 1) > 0.05:
@@ -230,7 +229,7 @@ def plan_arm(args: Namespace, base: Arm, side: Arm, setting: Sequence[str]) -> A
     batch_ratio = arm.total_batch_size / base.total_batch_size
     decay = base.weight_decay * math.sqrt(batch_ratio)
     is_rescaled = arm.params != base.params and not math.isclose(arm.weight_decay, decay, rel_tol=0.01)
-    if is_rescaled and arm.weight_decay and not take(own, "--weight-decay")[0]:
+    if is_rescaled and arm.weight_decay and not take(own, "--weight-decay"):
         factor = ask(args, arm, "--weight-decay=1").weight_decay
         arm = ask(args, arm, f"--weight-decay={decay / factor:.4g}")
         notes.append(f"it gets {arm.flags[-1]}, which at its size equals the base's decay")
@@ -243,14 +242,14 @@ def plan_arm(args: Namespace, base: Arm, side: Arm, setting: Sequence[str]) -> A
             f"with its batch, the rates and the weight decay are scaled by {math.sqrt(batch_ratio):.2f}, and a "
             f"schedule that counts steps, as --warmup-steps does, takes {batch_ratio:.3g} times the tokens"
         )
-    key = digest(arm.code.name, args.fingerprint, take(arm.flags, ONLY_RECORDS, shortened=False)[1])
+    key = digest(arm.code.name, args.fingerprint, arm.flags)
     return arm._replace(notes=notes, folder=args.out / "runs" / name / key)
 
 
 def check_validation(args: Namespace, base: Arm, arm: Arm) -> None:
     """Which validation tokens a run draws depends on its context, and on whether its code calls `sample_rows`."""
     samples = {(one.context, any(find(one.code / "pretrain.py", ".*sample_rows"))) for one in (base, arm)}
-    given, _ = take(base.flags, ONLY_FOR_BASE)
+    given = take(base.flags, ONLY_FOR_BASE)
     whole = args.val.size + max(arm.context, base.context)
     if len(samples) > 1 and (given["--packing"] == "crop" or int(given["--eval-tokens"]) < whole):
         cure = f"to validate on all of them, give --base --packing keep --eval-tokens {whole}"
@@ -295,9 +294,7 @@ def train(args: Namespace, sweeps: list[Sweep]) -> None:
     for number, run in enumerate((run for run in all_runs(args, sweeps) if not run.is_done), 1):
         arm, seed = run.arm, run.seed
         log(f"run {number}/{len(left)}: {' '.join([arm.side, *arm.setting])}, in {run.log}")
-        common.lock_folder(run.log.parent, wait=True).close()  # a run may have outlived the compare.py that started it
-        if not Run(arm, seed).is_done:
-            cause = pretrain(args, arm, run.log, f"--seed={seed}", f"--out={run.log.parent}")
+        cause = pretrain(args, arm, run.log, f"--seed={seed}", f"--out={run.log.parent}")
         if not (run := Run(arm, seed)).is_done:
             cure = f"Its output is in {run.log}. The finished runs are kept, and the same command carries on."
             raise UserError(f"{arm.side}, seed {seed}, failed: {cause}\n{cure}")
@@ -317,16 +314,12 @@ def make_row(args: Namespace, sweep: Sweep) -> verdicts.Row:
         with contextlib.suppress(ValueError):  # words have no order, and so no edge
             if best not in sorted(tried, key=lambda flag: float(flag.split("=")[1]))[1:-1]:
                 notes.append(f"its best {best} is at the edge of the sweep, so a wider one may do better")
-    if arm.tokens > args.train.size:
-        notes.append(f"it goes through the training tokens at least {arm.tokens / args.train.size:.1f} times")
-    summaries = [run.summary for run in runs if run.summary]
     return arm._asdict() | {
         "bpb": [run.bpb for run in runs],
         "mean": np.mean([run.bpb for run in runs if not math.isnan(run.bpb)] or math.nan),
         "tokens": arm.tokens,
         "flops": arm.flops,
-        "tokens_per_s": np.median([run["tokens"] / run["seconds"] for run in summaries] or 0),
-        "machines": [f"{run['devices']}, JAX {run['jax']}" for run in summaries],
+        "machines": ["{devices}, JAX {jax}".format_map(run.summary) for run in runs if run.summary],
         "notes": list(dict.fromkeys(notes)),
     }
 
@@ -363,8 +356,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     }
     refuse("--sweep", list(args.sweep), NOT_FOR_SIDES + " --num-iterations", "compare.py decides that here")
     args.depths, args.flops = sorted(set(args.depths)), sorted(set(args.flops))
-    args.train, args.val = common.Corpus(args.data, "train"), common.Corpus(args.data, "val")
-    args.fingerprint = [args.train.fingerprint, args.val.fingerprint]
+    args.val = common.Corpus(args.data, "val")
+    args.fingerprint = [common.Corpus(args.data, "train").fingerprint, args.val.fingerprint]
     return args
 
 

@@ -164,7 +164,6 @@ def cells(row: Row) -> dict[str, str]:
         "Parameters": f"{row['params']:,}",
         "Tokens": f"{row['tokens']:,}",
         "FLOPs": f"{row['flops']:.3g}",
-        "Tokens/s": f"{row['tokens_per_s']:,.0f}",
     }
 
 
