@@ -372,6 +372,11 @@ def test_no_generated_problem_is_in_both_splits_however_it_is_typed(name):
     assert len(tested) > 20 and not tested & problems("train", 3000)
 
 
+def test_a_test_asks_each_question_once():
+    asked = [wording(record) for record in load("identity", "test")]
+    assert len(set(asked)) == len(asked) > 100
+
+
 def test_what_a_newcomer_types_first_is_trained():
     trained = {wording(record) for name in ("identity", "spelling") for record in load(name)}
     assert {"whoareyou", "spellthewordfreedom", "hi", "hello", "whatisyourname", "whatcanyoudo"} <= trained

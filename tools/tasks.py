@@ -387,9 +387,13 @@ def _calculated(question: str, expression: str) -> Record:
     return _exchange(question, f"<<{expression}={result}>>The answer is {result}.", answer=str(result))
 
 
+def _wording(question: str) -> str:
+    return question.lower().replace(" ", "").rstrip("?.!") + "."
+
+
 def _remembered(question: str, reply: str) -> _Problem:
     """A reply that can only be remembered. A wording is held out whatever its case, spaces or final punctuation."""
-    return _exchange(question, reply), question.lower().replace(" ", "").rstrip("?.!") + "."
+    return _exchange(question, reply), _wording(question)
 
 
 def _arithmetic(rng: Random, words: Sequence[str]) -> _Problem:
@@ -499,4 +503,7 @@ def load(name: str, split: str | None, limit: int | None, seed: int, pieces: Seq
     words = [piece[1:].decode() for piece in pieces if re.fullmatch(rb" [a-z]{3,}", piece)] + _WORDS
     held_out = split not in (None, "train")
     stream = _generate(name, words, held_out, "" if held_out else str(seed))
-    return list(itertools.islice(stream, limit or (500 if held_out else 10_000)))
+    records = list(itertools.islice(stream, limit or (500 if held_out else 10_000)))
+    if held_out:  # each question once, or a short one that is often drawn would be much of the score
+        return list({_wording(record["messages"][0]["content"]): record for record in records}.values())
+    return records
