@@ -191,20 +191,17 @@ def _converse(model: Model, args: Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
-    commands = "/clear starts again, /quit or Ctrl-D leaves, and Ctrl-C stops a reply."
-    log(f"jaxchat, depth {model.config.depth}, context {model.config.context}.\n{commands}")
+    log("/clear starts again, /quit or Ctrl-D leaves, and Ctrl-C stops a reply.")
     history: list[Turn] = []
     while True:
         try:
             print()
             question = input("> ").strip()
-            if question in ("/quit", "/exit"):
+            if question == "/quit":
                 return
             if question == "/clear":
                 history = []
                 log("(cleared)")
-            elif re.fullmatch(r"/\w+", question):
-                log(commands)
             elif question:
                 history = _answer(model, args, history, question)
         except EOFError:
@@ -258,15 +255,12 @@ def load(args: Namespace) -> Model:
     for name, (least, most) in RANGES.items():
         if not least <= getattr(args, name) <= most:
             raise UserError(f"--{name.replace('_', '-')} takes a number from {least} to {most}")
-    if args.raw and args.chat:
-        raise UserError("--raw does not go with --chat")
     checkpoint = common.load_checkpoint(args.parent)
     args.stage = checkpoint.run.get("stage", "import")
-    is_undecided = not (args.raw or args.chat)
-    if is_undecided and args.stage == "pretrain":
+    if args.raw is None and args.stage == "pretrain":
         log("This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway.")
         args.raw = True
-    elif is_undecided and args.stage not in ("midtrain", "sft", "rl"):
+    elif args.raw is None and args.stage not in ("midtrain", "sft", "rl"):
         log("No stage here trained this model, and it is taken for a chat model. If it is a base model, give --raw.")
     common.start_jax()
     return common.load_model(checkpoint, args.dtype, args.other_code)
@@ -277,8 +271,8 @@ def make_parser() -> common.Parser:
     parser = common.Parser(__doc__)
     flag = parser.flag
     flag("--from", Path, None, "a checkpoint, or a stage's folder", dest="parent", metavar="DIR", required=True)
-    parser.switch("--raw", "continue the text, with no chat format; the default for a base model")
-    parser.switch("--chat", "use the chat format, even with a base model")
+    parser.switch("--raw", "continue the text, with no chat format; the default for a base model", default=None)
+    parser.add_argument("--chat", action="store_false", dest="raw", help="use the chat format, even with a base model")
     flag("--temperature", at_least(0, float), 0.6, "0 always takes the likeliest token")
     flag("--top-k", at_least(0), 50, "sample among this many tokens; 0 for all")
     flag("--top-p", float, 1.0, "sample among the likeliest tokens, up to this probability")

@@ -121,11 +121,11 @@ def core_verdicts(
 ) -> list[Verdict]:
     """Grade the rows of one of `CORE_TASKS`, in their shuffled order. Examples come from all rows, whatever the cap."""
     questions = _read_questions(name, bundle)
-    build = partial(_options, scorer, name, questions)
-    rows = list(common.parallel_map(build, range(len(questions))[:max_rows]))
+    asked = questions[:max_rows]
+    rows = list(common.parallel_map(partial(_options, scorer, name, questions), range(len(asked))))
     scored = scorer.score([[option for option in options if option.start < len(option.tokens)] for options in rows])
     verdicts = []
-    for (kind, _, gold), options, found in zip(questions[:max_rows], rows, scored, strict=True):
+    for (kind, _, gold), options, found in zip(asked, rows, scored, strict=True):
         if any(math.isnan(loss) for loss, _ in found):
             raise UserError(f"the model gave a loss of NaN on {name}, so it has no score; check its weights")
         remaining = iter(found)
@@ -273,7 +273,6 @@ def _core_job(name: str, args: Namespace, _: Checkpoint) -> _Job:
             "rows": len(verdicts),
             "total": len(questions),
             "standard": len(questions) > _SHOTS[name],
-            "too_long": sum(any(len(tokens) > model.config.context for tokens, _ in row.options) for row in verdicts),
         }
 
     return {"data": common.digest(repr(questions).encode()), "rows": len(questions[: args.max_per_task])}, run
@@ -330,7 +329,6 @@ def _chat_job(name: str, args: Namespace, checkpoint: Checkpoint) -> _Job:
             "rows": len(problems),
             "total": len(every),
             "standard": not written or (temperature == 0 and args.max_new_tokens == _MAX_NEW_TOKENS),
-            "too_long": sum(len(prompt) > model.config.context for prompt in prompts),
             "cut": sum(tokens[-1] not in tokenizer.special.ends for tokens, _ in chain(*written)),
             "pass_at": rates if len(rates) > 1 else None,
             "commonest": None if common.is_named(common.parse_source(name)) else _commonest(problems),
@@ -342,19 +340,13 @@ def _chat_job(name: str, args: Namespace, checkpoint: Checkpoint) -> _Job:
 def _problems(name: str, args: Namespace, checkpoint: Any) -> list[Conversation]:
     """In an order of which any first part is a fair sample. Under --download-only there is no checkpoint."""
     source = common.parse_source(name)
-    if source.repeat > 1:
-        raise UserError(f"{name}: repeating a test changes nothing; --num-samples draws several replies")
     if common.is_named(source):  # these come shuffled, in nanochat's order
-        return common.load_conversations(
-            source._replace(split=source.split or "test"), checkpoint and checkpoint.tokenizer
-        )
+        source = source._replace(split=source.split or "test")
+        return common.load_conversations(source, checkpoint and checkpoint.tokenizer)
     if name == "heldout":
         rows = common.heldout_of(checkpoint)
-    elif Path(source.name).expanduser().exists():
-        rows = common.load_conversations(source, None, 0, common.Reading(args.fields, args.skip_bad))
     else:
-        names = ", ".join([*CORE_TASKS, *common.task_names()])
-        raise UserError(f"{name!r} is not a file, a folder or one of these names: core, chat, bpb, heldout, {names}")
+        rows = common.load_conversations(source, None, 0, common.Reading(args.fields, args.skip_bad))
     if "heldout" in (name, source.split):  # ask every turn, since a conversation's last is often a mere goodbye
         earlier = [
             Conversation(row.messages[:end], answer)
@@ -381,19 +373,17 @@ def _commonest(problems: list[Conversation]) -> float:
 
 # ---- Results
 
-_REMARKS = {
-    "commonest": "the commonest answer would score {:.4f}",
-    "too_long": "{:,} prompts past the context, run uncropped",
-    "cut": "{:,} replies cut at the token limit",
-}
-
 
 def remarks(result: Result) -> list[str]:
     """What a reader of a score should know besides."""
     found = [f"{k} {rate:.4f}" for k, rate in (result.get("pass_at") or {}).items()]
     if result["rows"] < result["total"]:
         found.append(f"{result['rows']:,} of {result['total']:,} rows (partial)")
-    return found + [text.format(result[key]) for key, text in _REMARKS.items() if result.get(key)]
+    if result.get("commonest"):
+        found.append(f"the commonest answer would score {result['commonest']:.4f}")
+    if result.get("cut"):
+        found.append(f"{result['cut']:,} replies cut at the token limit")
+    return found
 
 
 def means(results: dict[str, Result]) -> Iterator[tuple[str, dict[str, float]]]:
@@ -401,7 +391,8 @@ def means(results: dict[str, Result]) -> Iterator[tuple[str, dict[str, float]]]:
     whole = {name for name, result in results.items() if result.get("standard") and result["rows"] == result["total"]}
     for key, tasks in (("core", CORE_TASKS), ("chat_core", _CHAT_TASKS)):
         if accuracies := {name: results[name]["value"] for name in tasks if name in results}:
-            yield key if whole.issuperset(tasks) else f"{key}_partial", accuracies
+            scorers = {results[name].get("code") for name in accuracies}  # a file may hold some from before an edit
+            yield key if whole.issuperset(tasks) and len(scorers) == 1 else f"{key}_partial", accuracies
 
 
 def read_scores(path: Path | None) -> dict[str, dict[str, Result]]:
@@ -477,13 +468,7 @@ def _parse_args(argv: Sequence[str]) -> Namespace:
     parser = common.Parser(__doc__)
     flag, count, number = parser.flag, common.at_least(1), common.at_least(0)
     flag("--from", Path, None, "the checkpoint, or the folder of a training stage", dest="model")
-    flag(
-        "--tasks",
-        str,
-        ["core"],
-        "core, chat, bpb, heldout, a task's name, or a file of questions and answers",
-        nargs="+",
-    )
+    flag("--tasks", str, ["core"], "core, chat, bpb, heldout, a task's name, or a file of questions", nargs="+")
     common.add_fields_flag(parser)
     flag("--bundle", Path, None, "CORE's data (default: $JAXCHAT_DATA/eval_bundle, downloaded if missing)")
     flag("--max-per-task", count, None, "rows to draw from each task, for a quick, partial result (default: all)")

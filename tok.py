@@ -353,9 +353,8 @@ def _write_shard(stem: Path, texts: Iterable[str], tokenizer: Tokenizer, dtype: 
         return documents, len("".join(group).encode())
 
     lengths, size, crc = array("I"), 0, 0
-    groups = _groups(common.progress(texts, desc=stem.name, leave=False), 250_000)
     with common.write_atomically(stem.with_suffix(".tokens")) as file:
-        for documents, group_size in common.parallel_map(encode, map(list, groups)):
+        for documents, group_size in common.parallel_map(encode, map(list, _groups(texts, 250_000))):
             tokens = np.concatenate(documents).astype(dtype).data
             file.write(tokens)
             lengths.extend(map(len, documents))

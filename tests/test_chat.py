@@ -117,7 +117,6 @@ def test_a_piped_prompt_is_one_message(talk):
         ([], b"\xff", "not UTF-8"),
         (["--top-p", 2], b"", "--top-p takes a number from 0 to 1"),
         (["--presence-penalty", "nan"], b"", "from -2 to 2"),
-        (["--raw", "--chat"], b"", "does not go with"),
         (["--temperature", "nan"], b"", "expected a number"),
         (["--from", "nowhere"], b"", "nowhere holds no checkpoint"),
     ],
@@ -147,7 +146,6 @@ def test_in_a_terminal(folder):
         assert "\nabc\r\n" in type_keys("\x10\n")  # Ctrl-P brings that line back
         assert "\n\ufffd[m\r\n" in type_keys("E\n")
         assert "too long" in type_keys("x" * 60 + "\n")
-        assert "/quit" in type_keys("/help\n")
         type_keys("X\n", until="YZXYZX")
         process.send_signal(signal.SIGINT)
         assert "stopped" in type_keys("")
@@ -179,6 +177,7 @@ def test_a_base_model_says_so_and_continues_the_text(talk, tmp_path):
     for stage, flags, shown, notice in [
         ("pretrain", (), "abc", "base model"),
         ("pretrain", ("--chat",), SHOWN, ""),
+        ("import", ("--chat", "--raw"), "abc", ""),
         ("import", (), SHOWN, "give --raw"),
         ("sft", (), SHOWN, ""),
     ]:

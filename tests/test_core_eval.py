@@ -165,7 +165,6 @@ def test_one_row_at_ten_shots_is_labelled_partial(rows, checkpoint, tmp_path, ca
     assert "core" not in result and result["core_partial"] == result["tasks"]["squad"]
     assert "core_partial: " in table and ("1 of 30 rows (partial)" in table) == (rows == 30)
     assert result["details"]["squad"]["standard"] == (rows == 30)
-    assert ("1 prompts past the context" in table) == (rows == 30)
 
 
 def test_only_a_whole_measurement_has_the_bare_name():
@@ -175,7 +174,7 @@ def test_only_a_whole_measurement_has_the_bare_name():
     perfect = {"value": 1.0, "rows": 9, "total": 9, "standard": True}
     whole = dict.fromkeys(core_eval.BASELINES, perfect | {"value": 0.25}) | dict.fromkeys(core_eval.CORE_TASKS, perfect)
     assert means(whole) == {"core": 1.0, "chat_core": 0.1}
-    for change in ({"rows": 8}, {"standard": False}):
+    for change in ({"rows": 8}, {"standard": False}, {"code": "before an edit"}):
         less = whole | {name: whole[name] | change for name in ("copa", "gsm8k")}
         assert list(means(less)) == ["core_partial", "chat_core_partial"]
 
@@ -302,7 +301,7 @@ def test_heldout_is_what_the_stage_held_out_as_it_read_it(tiny_base, tmp_path, m
     assert len(asked) == 4 and asked[:2] == asked[2:]
 
 
-def test_a_file_of_questions_gets_pass_at_k_and_counts_what_does_not_fit(checkpoint, tmp_path, monkeypatch):
+def test_a_file_of_questions_gets_pass_at_k_and_counts_cut_replies(checkpoint, tmp_path, monkeypatch):
     file = support.write_jsonl(tmp_path / "q.jsonl", [{"question": "x" * n, "answer": 7} for n in (1, 100)])
     special = BYTES.special
     right = [*b"It is 7", special.python_start, *b"8", special.python_end, special.assistant_end]
@@ -310,7 +309,7 @@ def test_a_file_of_questions_gets_pass_at_k_and_counts_what_does_not_fit(checkpo
     evaluate("--from", checkpoint, "--tasks", file, "--num-samples", 4, "--json", tmp_path / "out.json")
     entry = json.loads((tmp_path / "out.json").read_text())["details"][str(file)]
     assert entry["pass_at"] == {"pass@1": 1 / 8, "pass@2": 1 / 4, "pass@4": 1 / 2}
-    assert (entry["value"], entry["too_long"], entry["cut"], entry["settings"]["temperature"]) == (1 / 8, 1, 7, 1)
+    assert (entry["value"], entry["cut"], entry["settings"]["temperature"]) == (1 / 8, 7, 1)
 
 
 def test_chat_core_is_whole_only_with_humaneval(real_data, checkpoint, tmp_path, monkeypatch, capsys):
@@ -433,12 +432,11 @@ def test_mistakes_are_named_before_the_model_loads(checkpoint, tiny_tokens, tmp_
     write_task(tmp_path, "squad", [])
     (tmp_path / "notes.json").write_text('{"mine": 1}')
     for flags, message in [
-        (["--tasks", "arithmetic", "copaa"], "one of these names: core, chat, bpb, heldout, hellaswag_zeroshot"),
-        (["--tasks", "copa:5"], "one of these names"),
+        (["--tasks", "arithmetic", "copaa"], "'copaa' is not a file, a folder, or one of the names"),
+        (["--tasks", "copa:5"], "is not a file"),
         (["--tasks", "heldout"], "has no record of its conversations"),
         (["--tasks", "bpb"], "needs --data"),
         (["--tasks", "bpb", "--data", tiny_tokens], "another tokenizer"),
-        (["--tasks", "arithmetic:x2"], "--num-samples"),
         (["--tasks", "core"], "hellaswag.jsonl is missing"),
         (["--tasks", "copa"], "line 1: this is not a row"),
         (["--tasks", "coqa"], "line 2: this is not a row"),
