@@ -77,21 +77,21 @@ def test_the_arrays_have_nanochats_own_names(shared, golden_checkpoint):
     np.testing.assert_equal(found, dict(np.load(shared / "golden" / "model_000700.npz")))
 
 
-SMALLER = {"mlp_ratio": 2.5, "smear_channels": 8, "value_gate_channels": 4, "value_gate_scale": 2.0, "short_window": 70}
+SMALLER = {"mlp_ratio": 2.5, "smear_channels": 8, "value_gate_channels": 4, "value_gate_scale": 2.0}
 
 
 @pytest.mark.parametrize("shape", [NO_PARTS, SMALLER])
 def test_nanochat_holds_a_model_with_fewer_or_smaller_parts(shape, tmp_path):
     before = common.load_checkpoint(saved(tmp_path / "ours", **shape))
     after = there_and_back(tmp_path / "ours", tmp_path)
-    assert after.config == common.Config(2, 32, 2, 1, 64, 267, "L" if shape is SMALLER else "SL")
+    assert after.config == common.Config(2, 32, 2, 1, 64, 267, "SL")
     assert after.tokenizer.pattern == common.PORTABLE_PATTERN
     np.testing.assert_allclose(logits_of(after), logits_of(before), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("rotary_base", 10_000), ("qk_gain", 1), ("soft_cap", 0), ("soft_cap", 20), ("mlp_ratio", 5), ("short_window", 9)]
+    [("rotary_base", 10_000), ("qk_gain", 1), ("soft_cap", 0), ("soft_cap", 20), ("mlp_ratio", 5)]
     + [("smear_channels", 25), ("value_gate_channels", 32)],
 )
 def test_nanochat_refuses_what_its_code_fixes(name, value):
@@ -104,8 +104,9 @@ def test_nanochat_refuses_a_model_too_narrow_for_its_gates():
         export._nanochat_config(common.Config(2, 16, 2, 1, 64, 265, "SL", **NO_PARTS))
 
 
-def test_a_short_window_that_spans_the_context_is_a_long_one_in_nanochat():
-    assert export._nanochat_config(common.Config(2, 32, 2, 1, 512, 265, "SL", 512)).windows == [512, 512]
+def test_nanochat_refuses_another_short_window():
+    with pytest.raises(common.UserError, match=r"windows \[9, 64\] \(not \[128, 64\]"):
+        export._nanochat_config(common.Config(2, 32, 2, 1, 64, 265, "SL", 9))
 
 
 # ---- transformers and llama.cpp
@@ -195,7 +196,7 @@ def test_lambdas_are_refused_just_when_folding_them_moves_the_logits(lambdas):
 def test_gguf_refuses_a_tokenizer_that_llama_cpp_would_read_otherwise(options, reason, tmp_path):
     with pytest.raises(common.UserError, match=reason) as refusal:
         run(saved(tmp_path / "ours", **options, **PLAIN), "gguf", tmp_path / "out" / "model.gguf")
-    assert ("PORTABLE=1" in str(refusal.value)) == ("pattern" in options)
+    assert "PORTABLE=1" in str(refusal.value)
     assert len(str(refusal.value).splitlines()) == 2 and not files_in(tmp_path / "out")
 
 
@@ -228,13 +229,23 @@ def test_a_checkpoint_of_other_model_code_is_refused(tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-def test_an_unknown_setting_or_weight_is_refused(portable):
+def test_an_unknown_setting_is_refused(portable):
     checkpoint = common.load_checkpoint(portable)
     wider = dataclasses.make_dataclass("Config", [("sinks", int, 0)], bases=(common.Config,), frozen=True)
     with pytest.raises(common.UserError, match="the setting sinks"):
         export._check_known(checkpoint._replace(config=wider(**dataclasses.asdict(checkpoint.config))))
-    with pytest.raises(common.UserError, match="the weight layers.0.q_gain"):
-        export._check_known(checkpoint._replace(weights=checkpoint.weights | {"layers.0.q_gain": np.ones(1)}))
+
+
+def test_a_new_weight_is_refused(portable, monkeypatch):
+    def param_specs(config):
+        specs = unedited(config)
+        return specs | {"head_gain": specs["resid_lambdas"]}
+
+    checkpoint, unedited, embed = common.load_checkpoint(portable), common.param_specs, common.embed
+    monkeypatch.setattr(common, "param_specs", param_specs)
+    monkeypatch.setattr(common, "embed", lambda *args: embed(*args) * args[2]["head_gain"][0])
+    with pytest.raises(common.UserError, match="was edited"):
+        export._check_known(checkpoint)
 
 
 def test_an_edited_chat_format_is_refused(portable, tmp_path, monkeypatch):
@@ -279,7 +290,7 @@ def test_a_missing_package_is_named(portable, tmp_path, monkeypatch):
 def test_a_full_disk_leaves_no_file(kind, portable, golden_checkpoint, tmp_path):
     parent, limits = golden_checkpoint if kind == "nanochat" else portable, resource.getrlimit(resource.RLIMIT_FSIZE)
     run(parent, kind, tmp_path / "whole" / f"model.{kind}")
-    with pytest.raises(common.UserError, match="cannot write"):
+    with pytest.raises(OSError):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
         try:
             run(parent, kind, tmp_path / "out" / f"model.{kind}")

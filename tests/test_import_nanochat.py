@@ -1,7 +1,6 @@
 """Every era of nanochat's model, as nanochat itself saved it."""
 
 import collections
-import functools
 import os
 import pickle
 import shutil
@@ -129,37 +128,12 @@ def test_mistakes_are_named_and_nothing_but_an_import_is_replaced(hub_folder, tm
 # ---- Edited code
 
 
-@pytest.fixture
-def edit(monkeypatch):
-    """Replace a function of common.py. A new probe makes JAX trace the model again."""
-    monkeypatch.setattr(common, "_probe", functools.partial(common._probe))
-    return functools.partial(monkeypatch.setattr, common)
-
-
-def test_an_edited_model_imports_nothing(hub_folder, edit):
+def test_an_edited_model_imports_nothing(hub_folder, monkeypatch):
     folder = hub_folder("3a5e0bc")
-    edit("activation", abs)
+    monkeypatch.setattr(common, "activation", abs)
     with pytest.raises(common.UserError, match="was edited"):
         imported(folder)
     assert not (folder / "out").exists()
-
-
-@pytest.mark.parametrize("change", [{"qk_gain": 1.15}, {"soft_cap": 20.0}, {"rotary_base": 1e4}, {"short_window": 64}])
-def test_another_default_counts_as_an_edit(change, monkeypatch):
-    monkeypatch.setattr(import_nanochat, "Config", lambda *sizes: common.Config(*sizes, **change))
-    with pytest.raises(common.UserError, match="was edited"):
-        import_nanochat.check_unedited()
-
-
-def test_a_mask_between_documents_counts_as_an_edit(edit):
-    def visible(config, tokens, queries, keys, window):
-        document = jnp.cumsum(tokens == config.bos, axis=1)
-        return unmasked(config, tokens, queries, keys, window) & (document[:, queries[0], None] == document[:, None])
-
-    unmasked = common.visible
-    edit("visible", visible)
-    with pytest.raises(common.UserError, match="was edited"):
-        import_nanochat.check_unedited()
 
 
 # ---- torch's files

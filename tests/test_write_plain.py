@@ -50,3 +50,11 @@ def test_a_split_and_fields_are_chosen_as_for_a_stage(tmp_path):
 def test_what_is_no_file_gets_a_clear_message(tmp_path, name):
     with pytest.raises(common.UserError, match="only your own files are converted"):
         write_plain.main([name, "--out", tmp_path / "a.jsonl"])
+
+
+def test_reading_ends_with_the_first_documents_that_are_asked_for(tmp_path):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "a.txt").write_text("First")
+    (tmp_path / "texts" / "b.parquet").write_text("damaged")
+    write_plain.main([f"{tmp_path}/texts:1", "--text-column", "text", "--out", tmp_path / "a.jsonl"])
+    assert (tmp_path / "a.jsonl").read_text() == '{"text": "First"}\n'

@@ -7,17 +7,16 @@ python tools/export.py --from runs/demo/sft --format gguf --out out/demo.gguf   
 gguf takes only a model that was trained with PORTABLE=1. With hf, any other model needs trust_remote_code.
 """
 
-import contextlib
 import os
 import pickle
 import re
 import shlex
 import shutil
-import signal
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, replace
+from contextlib import closing
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +41,9 @@ _CHAT_STAGES = {"midtrain": "sft", "sft": "sft", "rl": "rl"}  # and nanochat's n
 
 _FIELDS = """depth width heads kv_heads context vocab_size window_pattern short_window rotary_base qk_gain mlp_ratio
 soft_cap smear_channels value_gate_channels value_gate_scale value_embeddings smear backout x0 optimizer""".split()
-_WEIGHTS = r"""(?x) tables\.(wte|value_\d+) | layers\.\d+\.([qkv]|fc|(attn|mlp)_proj|value_gate)
-    | lm_head | (resid|x0)_lambdas | smear_gate | (smear|backout)_lambda"""
+_RENDERED = (
+    "<|bos|><|user_start|>system\n\nuser<|user_end|><|assistant_start|>assistant<|assistant_end|><|assistant_start|>"
+)
 
 
 def _refuse(reasons: Sequence[str], cure: str) -> None:
@@ -52,35 +52,28 @@ def _refuse(reasons: Sequence[str], cure: str) -> None:
 
 
 def _check_known(checkpoint: Checkpoint) -> None:
-    unknown = [f"the setting {name}" for name in asdict(checkpoint.config) if name not in _FIELDS]
-    unknown += [f"the weight {name}" for name in checkpoint.weights if not re.fullmatch(_WEIGHTS, name)][:3]
+    """A new weight needs no check of its own: if the model reads it, its logits are not the unedited model's."""
+    unknown = [f"the setting {name}" for name in vars(checkpoint.config) if name not in _FIELDS]
     chat = [{"role": role, "content": role} for role in "system user assistant".split()]
-    rendered = checkpoint.tokenizer.decode(checkpoint.tokenizer.prompt(chat))
-    expected = "<|bos|><|user_start|>system\n\nuser<|user_end|><|assistant_start|>assistant<|assistant_end|>"
-    if rendered != f"{expected}<|assistant_start|>" or len(_SPECIAL) != 9:
+    if checkpoint.tokenizer.decode(checkpoint.tokenizer.prompt(chat)) != _RENDERED:
         unknown.append("an edited chat format")
     _refuse(unknown, "tools/export.py knows only the unedited model; teach it yours first.")
-
-
-def _reach(config: Config) -> list[int]:
-    """The layers' windows, as far as they matter within the context."""
-    return [min(window, config.context - 1) for window in config.windows]
+    nanochat.check_unedited()
 
 
 # ---- nanochat, at commit 92d63d4
 
+_MAY_BE_SMALLER = "mlp_ratio smear_channels value_gate_channels".split()
+
 
 def _nanochat_config(config: Config) -> Config:
     """nanochat's model of the same shape, which has Config's defaults. Zeros stand in for a smaller or missing part."""
-    if config.short_window >= config.context - 1:
-        config = replace(config, window_pattern="L")
     theirs = Config(*astuple(config)[:7])
-    ours, fixed = asdict(config), asdict(theirs)
-    names = [name for name in "rotary_base qk_gain soft_cap".split() if ours[name] != fixed[name]]
-    names += [name for name in "mlp_ratio smear_channels value_gate_channels".split() if ours[name] > fixed[name]]
-    reasons = [f"{name} {ours[name]:g} (not {fixed[name]:g})" for name in names]
-    if _reach(config) != _reach(theirs):
-        reasons.append(f"short_window {config.short_window} (not {min(theirs.windows)})")
+    reasons = []
+    for name in "rotary_base qk_gain soft_cap windows".split() + _MAY_BE_SMALLER:
+        ours, fixed = getattr(config, name), getattr(theirs, name)
+        if ours > fixed if name in _MAY_BE_SMALLER else ours != fixed:
+            reasons.append(f"{name} {ours} (not {fixed})")
     if config.width < theirs.smear_channels:
         reasons.append(f"a width of {config.width} (under {theirs.smear_channels})")
     _refuse(reasons, "nanochat's code fixes these. --format hf takes this model.")
@@ -156,14 +149,12 @@ _CARD = """# A jaxchat model, in Apertus's architecture
 """
 
 
-def _missing_parts(config: Config) -> list[str]:
-    found = [part for part in "value_embeddings smear backout x0 soft_cap".split() if getattr(config, part)]
-    return found + ["short windows"] * (min(_reach(config)) < config.context - 1)
-
-
 def _beyond_apertus(config: Config, weights: dict) -> list[str]:
     """Apertus has no lambdas, so its stream is ours divided by their product. A norm cancels that but for epsilon."""
-    if parts := _missing_parts(config):
+    parts = [part for part in "value_embeddings smear backout x0 soft_cap".split() if getattr(config, part)]
+    if min(config.windows) < config.context - 1:
+        parts.append("short windows")
+    if parts:
         return parts
     lambdas = weights["resid_lambdas"]
     divided = weights | {"resid_lambdas": np.sign(lambdas)}
@@ -175,37 +166,26 @@ def _beyond_apertus(config: Config, weights: dict) -> list[str]:
 
 
 def _as_apertus(config: Config, weights: dict) -> dict:
-    """The same function under Apertus's names. It takes the layers out of `weights`, so that memory holds one copy."""
-    arrays: dict = {}
-    for index, scale in enumerate(weights["resid_lambdas"].cumprod(dtype=float)):
-        names = "q k v attn_proj fc mlp_proj".split()
-        q, k, v, attn_proj, fc, mlp_proj = (weights.pop(f"layers.{index}.{name}").copy() for name in names)
-        for matrix in (q, k):  # its rotary embedding turns the other way
-            matrix.reshape(-1, 2, config.head_dim // 2, config.width)[:, 1] *= -1
-        fc /= 8  # see _XIELU
-        attn_proj /= scale
-        mlp_proj /= scale
-        sign = np.full(config.width, np.sign(scale), np.float32)  # which is all of the scale that a norm leaves
-        gain = np.full(config.head_dim, config.qk_gain, np.float32)
-        layer = {
-            "attention_layernorm": sign,
-            "self_attn.q_proj": q,
-            "self_attn.k_proj": k,
-            "self_attn.v_proj": v,
-            "self_attn.q_norm": gain,
-            "self_attn.k_norm": gain,
-            "self_attn.o_proj": attn_proj,
-            "feedforward_layernorm": sign,
-            "mlp.up_proj": fc,
-            "mlp.down_proj": mlp_proj,
-        }
-        arrays |= {f"model.layers.{index}.{name}.weight": array for name, array in layer.items()}
-    table = weights["tables.wte"][: config.vocab_size]
-    return arrays | {
-        "model.embed_tokens.weight": table / np.sqrt(np.square(table).mean(-1, keepdims=True) + _EPSILON),
-        "model.norm.weight": sign,
+    """The same function under Apertus's names. What it rescales leaves `weights`, so that memory holds one copy."""
+    arrays = {
+        "model.embed_tokens.weight": np.asarray(common.norm(weights["tables.wte"][: config.vocab_size])),
         "lm_head.weight": weights["lm_head"][: config.vocab_size],
     }
+    # Its rotary embedding turns the other way, which negating half of each head undoes.
+    gain = config.qk_gain * np.array([1, -1], np.float32).repeat(config.head_dim // 2)
+    for index, scale in enumerate(weights["resid_lambdas"].cumprod()):
+        sign = np.full(config.width, np.sign(scale))  # which is all of the scale that a norm leaves
+        layer = {f"self_attn.{name}_proj": weights[f"layers.{index}.{name}"] for name in "qkv"} | {
+            "attention_layernorm": sign,
+            "self_attn.q_norm": gain,
+            "self_attn.k_norm": gain,
+            "self_attn.o_proj": weights.pop(f"layers.{index}.attn_proj") / scale,
+            "feedforward_layernorm": sign / 8,  # see _XIELU
+            "mlp.up_proj": weights[f"layers.{index}.fc"],
+            "mlp.down_proj": weights.pop(f"layers.{index}.mlp_proj") / scale,
+        }
+        arrays |= {f"model.layers.{index}.{name}.weight": array for name, array in layer.items()}
+    return arrays | {"model.norm.weight": sign}
 
 
 # ---- The tokenizer and the chat format
@@ -277,8 +257,9 @@ _NO_CALCULATOR = "There is no calculator: a reply stops at a call, such as <|pyt
 
 def _vocabulary(tokenizer: Tokenizer) -> tuple[dict, list]:
     """The tokens in GPT-2's alphabet, which has a visible letter for each byte, and the merges that make them."""
-    hidden = [*range(33), *range(127, 161), 173]
-    letters = {byte: letter for letter, byte in enumerate(hidden, 256)}
+    from gguf.vocab import bytes_to_unicode
+
+    letters = bytes_to_unicode()
     ranks = {piece.decode("latin-1").translate(letters): rank for rank, piece in enumerate(tokenizer.pieces)}
     # tiktoken keeps no merges: it joins any two neighbours that make a token, the token of lowest rank first.
     splits = [(token[:at], token[at:]) for token in ranks for at in range(1, len(token))]
@@ -343,7 +324,7 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     if extras := _beyond_apertus(config, weights):
         shutil.copy(Path(__file__).with_name("modeling_jaxchat.py"), work)
         shapes = jax.tree.map(lambda spec: spec.shape, common.param_specs(config))
-        settings |= asdict(config) | {
+        settings |= vars(config) | {
             "model_type": "jaxchat",
             "architectures": ["JaxchatForCausalLM"],
             "auto_map": {
@@ -384,9 +365,7 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         raise OSError(error) from None
     shutil.copymode(work / "config.json", work / "model.safetensors")  # which only its owner could read
     code = f", with trust_remote_code=True, as it has {', '.join(extras)}" if extras else ""
-    bos = "Its tokenizer adds BOS, so encode a rendered chat template with add_special_tokens=False."
-    if is_chat:
-        bos = "Its BOS comes from the chat template, so put <|bos|> before any plain text."
+    bos = "Put <|bos|> before plain text." if is_chat else "Encode a rendered chat with add_special_tokens=False."
     return f"transformers loads it by from_pretrained{code}.\n{bos}\n{_NO_CALCULATOR}"
 
 
@@ -407,15 +386,13 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     import gguf
 
     config, weights, tokenizer = checkpoint.config, checkpoint.weights, checkpoint.tokenizer
-    reasons = _missing_parts(config)
+    reasons = _beyond_apertus(config, weights)
     if tokenizer.pattern != common.PORTABLE_PATTERN:  # Ollama has no rule for pairs of digits, or for combining marks
         reasons.append("a tokenizer made without --portable")
-    _refuse(reasons, "GGUF takes a model trained by PORTABLE=1 ./run.sh. --format hf takes this one.")
-    reasons = _beyond_apertus(config, weights)
     # tiktoken looks a whole word up before it merges, which llama.cpp does not. A byte that never merges prevents that.
     if any(len(tokenizer.encoding._encode_single_piece(piece + b"\xff")) > 2 for piece in tokenizer.pieces):
         reasons.append("tokens that no merge makes")
-    _refuse(reasons, "--format hf takes it.")
+    _refuse(reasons, "--format hf takes this model. GGUF takes only a portable one, as PORTABLE=1 ./run.sh trains.")
 
     writer = gguf.GGUFWriter(work / out.name, "apertus")
     writer.add_name(out.stem)
@@ -449,7 +426,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, config.depth)
     for name, array in _as_apertus(config, weights).items():
         writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", array)
-    with contextlib.closing(writer):
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -491,7 +468,6 @@ def main(argv: Sequence[str]) -> None:
     for name, weight in checkpoint.weights.items():
         checkpoint.weights[name] = np.asarray(jnp.array(weight))
     _check_known(checkpoint)
-    nanochat.check_unedited()
     common.check_model(checkpoint, args.other_code)
 
     # The files are written in a hidden folder, and move up to `folder` once all of them are on disk.
@@ -502,20 +478,15 @@ def main(argv: Sequence[str]) -> None:
             shutil.rmtree(work, ignore_errors=True)  # left by an export that was killed
             work.mkdir()
             advice = _FORMATS[args.format](checkpoint, work, out)
-            for path in filter(Path.is_file, work.rglob("*")):
-                with path.open() as file:
-                    os.fsync(file)
+            os.sync()
             for path in work.iterdir():
                 path.rename(folder / path.name)
-        except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error}") from None
         except ModuleNotFoundError as error:
             raise UserError(f"this needs {error.name}; use ./run.sh export, or pip install '.[export]'") from None
         finally:
-            shutil.rmtree(partial)
+            shutil.rmtree(partial, ignore_errors=True)  # NFS keeps the lock's file while it is open
     common.log(f"wrote {out}\n{advice}")
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is half written is removed
     common.run_script(main)

@@ -5,7 +5,6 @@ python pretrain.py --import-nanochat downloads/nanochat-d32 --out runs/imported
 
 import argparse
 import collections
-import math
 import pickle
 import re
 import zipfile
@@ -45,13 +44,7 @@ def specs_of(config: Config) -> dict[str, common.Spec]:
 
 
 def check_unedited() -> None:
-    """Refuse unless common.py computes nanochat's model: made-up weights must give the logits that they give there."""
-    config = Config(4, 32, 2, 1, 1024, 300, "SL")
-    rng = np.random.RandomState(0)  # which, unlike the newer generators, NumPy promises never to change
-    # Scales near one and matrices far from zero, so that every part of the model shows.
-    weights = {name: rng.normal(len(spec.shape) == 1, 0.2, spec.shape) for name, spec in specs_of(config).items()}
-    sums = np.reshape(common.own_logits(config, weights), (4, -1)).sum(axis=1)
-    if config.windows != [256, 1024] * 2 or not np.allclose(sums, [16.0702, 9.1043, 4.5182, 11.2890], atol=1e-3):
+    if not common.load_tool("earlier_formats", "an import or export").is_unedited():
         raise UserError(f"the model in {common.__file__} was edited; only the unedited one can be imported or exported")
 
 
@@ -109,10 +102,9 @@ def _read_pickled_tokenizer(path: Path) -> common.Tokenizer:
 def _newest_model(folder: Path) -> Path:
     """As the Hub or nanochat's own cache lays them out."""
     found = [path for path in folder.rglob("model_*") if re.fullmatch(r"model_\d+\.(pt|npz)", path.name)]
-    folders = sorted({str(path.parent) for path in found})
+    folders = {str(path.parent) for path in found}
     if len(folders) != 1:
-        several = f"models in {' and '.join(folders)}; name one"
-        raise UserError(f"{folder} holds {several if folders else 'no model_N.pt'}")
+        raise UserError(f"{folder} holds models in {' and '.join(sorted(folders)) or 'no folder'}; name one model_N.pt")
     return max(found, key=lambda path: int(path.stem[6:]))
 
 
@@ -129,33 +121,31 @@ def _eras(context: int) -> dict[str, dict]:
         "aa530cd": early | {"value_embeddings": False},
         "85b3e95": gated,
         "324e69c": gated | {"soft_cap": 20.0},
-        "6ed7d1d": plain | {"qk_gain": 1.15, "short_window": common.round_up(math.ceil(context / 3), 128)},
+        "6ed7d1d": plain | {"qk_gain": 1.15, "short_window": common.round_up(context, 3 * 128) // 3},
         "a825e63": {},
     }
 
 
+def _shapes(arrays: dict) -> dict:
+    return {name: array.shape for name, array in arrays.items()}
+
+
 def _identify(today: Config, weights: dict, era: str | None) -> Config:
     """The config of the era that has these arrays. Its meta file names no commit."""
-    if re.search("bigram|v0_lambdas", " ".join(weights)):
-        raise ValueError("it has a bigram table or value tables without gates, which nanochat tried only briefly")
-    eras, fitting = _eras(today.context), {}
-    for name in [era] if era else eras:
-        try:
-            config = replace(today, **eras[name])
-            common.check_weights(config, weights)
-            fitting[name] = config
-        except ValueError as error:
-            problem = f"it is no model of {f'the era {era}' if era else 'any era; taken for the latest'}: {error}"
+    eras = {name: replace(today, **changes) for name, changes in _eras(today.context).items() if era in (None, name)}
+    fitting = [name for name in eras if _shapes(specs_of(eras[name])) == _shapes(weights)]
     if not fitting:
-        raise ValueError(problem)
+        raise ValueError(
+            f"it is no model of {f'the era {era}' if era else 'any era'} with the sizes in its meta file.\n"
+            "Nor are those with a bigram table or value tables without gates, which nanochat tried only briefly."
+        )
     if len(fitting) > 1:
         raise ValueError(
             "its arrays fit two eras, which compute otherwise.\n"
             "Give --era 85b3e95 if its code is from before 2 March 2026, or else --era 324e69c, as for nanochat-jax."
         )
-    name, config = fitting.popitem()
-    log(f"taking it for nanochat's model from commit {name} on")
-    return config
+    log(f"taking it for nanochat's model from commit {fitting[0]} on")
+    return eras[fitting[0]]
 
 
 def _our_weights(today: Config, arrays: dict) -> dict:

@@ -7,6 +7,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -31,7 +32,8 @@ def main(argv: Sequence[str]) -> None:
     files = common.source_files(source, column)
     with common.feeder("convert", "converting") as convert:
         if column:
-            records = [{"text": text} for file in files for text in convert.documents(file, column)][: source.limit]
+            documents = ({"text": text} for file in files for text in convert.documents(file, column))
+            records = list(islice(documents, source.limit))
         else:
             records = convert.conversations(files, args.fields, args.skip_bad, source.limit)
     args.out.parent.mkdir(parents=True, exist_ok=True)
