@@ -337,6 +337,15 @@ def _chat_job(name: str, args: Namespace, checkpoint: Checkpoint) -> _Job:
     return {"data": common.digest(repr(problems).encode()), "samples": args.num_samples} | sampling._asdict(), run
 
 
+def heldout_of(checkpoint: common.Checkpoint) -> list[Conversation]:
+    """What the last midtraining or SFT of a model held out."""
+    taught = checkpoint.run.get("taught")
+    if not taught or not taught["the data"].startswith(common.fetch_sources(taught["data"])):
+        raise UserError(f"{checkpoint.folder} has no record of its conversations as they are now; give FILE:heldout")
+    reading = common.Reading(taught["fields"], taught["skip_bad"])
+    return common.load_mixture(taught["data"], taught["val_data"], checkpoint.tokenizer, 0, reading)[1]
+
+
 def _problems(name: str, args: Namespace, checkpoint: Any) -> list[Conversation]:
     """In an order of which any first part is a fair sample. Under --download-only there is no checkpoint."""
     source = common.parse_source(name)
@@ -344,7 +353,7 @@ def _problems(name: str, args: Namespace, checkpoint: Any) -> list[Conversation]
         source = source._replace(split=source.split or "test")
         return common.load_conversations(source, checkpoint and checkpoint.tokenizer)
     if name == "heldout":
-        rows = common.heldout_of(checkpoint)
+        rows = heldout_of(checkpoint)
     else:
         rows = common.load_conversations(source, None, 0, common.Reading(args.fields, args.skip_bad))
     if "heldout" in (name, source.split):  # ask every turn, since a conversation's last is often a mere goodbye

@@ -41,15 +41,14 @@ def main(argv: Sequence[str]) -> None:
         train, val = common.load_mixture(args.data, args.val_data, tokenizer, args.seed, reading)
         rows = pack(common.render_all(train, tokenizer, config.context, "training"), config.context, args.seed)
         val_rows = pack(common.render_all(val, tokenizer, config.context, "validation"), config.context, seed=0)
-        val_rows = val_rows[
-            : math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / config.context)
-        ]
+        val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
+        del val_rows[math.ceil(val_tokens / config.context) :]
         epoch = len(rows) / layout.rows  # in steps
         # A few conversations need many passes, and many need few.
         steps = args.num_iterations or math.ceil(max(100, 3 * epoch) if args.fit_data else epoch)
         common.log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
-        state = run.start(parent, devices, layout, steps, rates)
+        state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
@@ -58,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
             state, metrics = train_step(state, batch, schedule(step, run.length, peak))
             run.record(state, metrics)
         model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.sample_replies(model, val))
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.samples(model, val))
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:

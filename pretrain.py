@@ -14,15 +14,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import common
-from common import Checkpoint, Config, Row, UserError, log
+from common import Checkpoint, Config, Corpus, Layout, Row, UserError, at_least, log
 
-_PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
 _MAX_EPOCHS = 4  # by default. Past that, repeated text teaches little (arXiv 2305.16264)
 
 # ---- The recipe
@@ -32,9 +32,12 @@ class Source(NamedTuple):
     """A tokens folder of --data."""
 
     name: str
-    corpus: common.Corpus
+    corpus: Corpus
     share: float  # of the rows
     start: int = 0  # how many tokens of it the run that --from names had read
+
+
+Sources = list[Source]
 
 
 class Plan(NamedTuple):
@@ -82,13 +85,13 @@ def schedule(args: Namespace, plan: Plan, step: int) -> common.Schedule:
     return common.Schedule(multiplier, momentum, weight_decay)
 
 
-def _rows(corpus: common.Corpus, packing: str, length: int, seed: int, first: int) -> Iterator[Row]:
+def _rows(corpus: Corpus, packing: str, length: int, seed: int, first: int) -> Iterator[Row]:
     """The endless rows of a corpus, from row `first` on. A row is a list of pieces of documents, laid end to end."""
     if packing == "keep":  # cut the corpus into stretches of one context, and take them in a shuffled order
         return corpus.windows(length, seed, first)
     # Fill each row with whole documents, and crop the last one to fit, as nanochat does.
-    documents = itertools.chain.from_iterable(itertools.repeat(corpus))
-    return itertools.islice(common.best_fit(documents, length + 1, crop=True), first, None)
+    documents = chain.from_iterable(itertools.repeat(corpus))
+    return islice(common.best_fit(documents, length + 1, crop=True), first, None)
 
 
 def _divide(rows: int, shares: Sequence[float]) -> list[int]:
@@ -99,7 +102,7 @@ def _divide(rows: int, shares: Sequence[float]) -> list[int]:
     return counts
 
 
-def batches(sources: list[Source], packing: str, layout: common.Layout, seed: int, first: int) -> Iterator[list[Row]]:
+def batches(sources: Sources, packing: str, layout: Layout, seed: int, first: int) -> Iterator[list[Row]]:
     """The rows of each step from `first` on. They depend on nothing but the step, so a resumed run gets the same."""
     shares = [source.share for source in sources]
     streams = [
@@ -111,22 +114,11 @@ def batches(sources: list[Source], packing: str, layout: common.Layout, seed: in
         yield [next(stream) for stream, count in zip(streams, counts, strict=True) for _ in range(count)]
 
 
-def _validate(model: common.Model, sources: list[Source], val: list[list[Row]], layout: common.Layout) -> dict:
+def _validate(model: common.Model, sources: Sources, val: dict, layout: Layout) -> dict:
     """Bits per byte. That of a mixture is the mean of its sources', by their shares."""
-    scores = {
-        f"val_bpb/{x.name}": common.bits_per_byte(model, rows, layout) for x, rows in zip(sources, val, strict=True)
-    }
+    scores = {f"val_bpb/{name}": common.bits_per_byte(model, rows, layout) for name, rows in val.items()}
     mean = sum(source.share * scores[f"val_bpb/{source.name}"] for source in sources)
     return {"val_bpb": mean} | (scores if len(sources) > 1 else {})
-
-
-def _samples(model: common.Model, val: list[Row]) -> list[str]:
-    """How the model carries on from a few prompts. Unless the validation text is English, they come from that."""
-    tokenizer = model.tokenizer
-    texts = [tokenizer.spoken([token for piece in row for token in piece.tokens.tolist()]) for row in val[:30]]
-    is_english = sum(text.count(" the ") for text in texts) > sum(map(len, texts)) / 1000
-    openings = _PROMPTS if is_english else [text.strip("\ufffd")[:30].rsplit(" ", 1)[0] for text in texts]
-    return common.samples(model, [[tokenizer.special.bos, *tokenizer.encode(text)] for text in openings])
 
 
 @common.stage
@@ -143,11 +135,11 @@ def main(argv: Sequence[str]) -> None:
     rates = common.Rates(*(rate * plan.lr_scale for rate in base.rates))
     devices = common.training_devices(args, config.head_dim)
     layout = common.packed_layout(args, config, devices, plan.total_batch_size)
-    data = " ".join(source.corpus.fingerprint + f":{source.share:g}" * (len(sources) > 1) for source in sources)
+    data = " ".join(f"{x.corpus.fingerprint}:{x.share:g}" for x in sources).removesuffix(":1")  # as stored for one
 
     with common.Run(args, "pretrain", parent, {"the data": data, "the step count": plan.steps} | vars(config)) as run:
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
-        val = [common.Corpus(x.name, "val").sample_rows(val_tokens, config.context, args.packing) for x in sources]
+        val = {x.name: Corpus(x.name, "val").sample_rows(val_tokens, config.context, args.packing) for x in sources}
         log(describe(config, plan, sources, args.packing))
         # A branch of this run needs these, to carry on where it left off.
         rules = {"shares": {x.corpus.fingerprint: x.share for x in sources}, "starts": _tokens_read(parent)}
@@ -160,24 +152,24 @@ def main(argv: Sequence[str]) -> None:
             if run.due(eval_every):
                 run.note(**_validate(run.model(state), sources, val, layout))
             if run.due(args.sample_every):
-                run.note(samples=_samples(run.model(state), val[0]))
+                run.note(samples=common.samples(run.model(state), val[sources[0].name]))
             batch = common.make_batch(devices, next(rows), layout.shape)
             state, metrics = train_step(state, batch, schedule(args, plan, step))
             run.record(state, metrics)  # logs the step, and saves when it is time
         model = run.model(state)
-        run.note(**_validate(model, sources, val, layout), samples=_samples(model, val[0]))
+        run.note(**_validate(model, sources, val, layout), samples=common.samples(model, val[sources[0].name]))
 
 
 # ---- The data, and where a parent left it
 
 
-def open_sources(texts: Sequence[str], parent: Checkpoint | None = None) -> list[Source]:
+def open_sources(texts: Sequence[str], parent: Checkpoint | None = None) -> Sources:
     """Each text is FOLDER or FOLDER:WEIGHT. With no weights, the folders are mixed by their sizes."""
     sources, starts = [], _tokens_read(parent)
     for text in texts:
         found = None if Path(text).exists() else re.fullmatch(r"(.+):(\d*\.?\d+)", text)
         name, weight = found.groups() if found else (text, "nan")
-        corpus = common.Corpus(name, "train")
+        corpus = Corpus(name, "train")
         sources.append(Source(name, corpus, float(weight), starts[corpus.fingerprint]))
         if corpus.tokenizer.fingerprint != (parent or sources[0].corpus).tokenizer.fingerprint:
             origin = parent.folder if parent else sources[0].name
@@ -192,7 +184,7 @@ def open_sources(texts: Sequence[str], parent: Checkpoint | None = None) -> list
     return [source._replace(share=source.share / total) for source in sources]
 
 
-def _epoch(sources: list[Source]) -> float:
+def _epoch(sources: Sources) -> float:
     """The tokens in which the mixture goes once through each of its sources."""
     return max((source.corpus.size / source.share for source in sources), default=math.inf)
 
@@ -207,7 +199,7 @@ def _tokens_read(parent: Checkpoint | None) -> Counter[str]:
     return Counter(rules.get("starts")) + Counter({key: n * context for key, n in zip(shares, rows, strict=True)})
 
 
-def describe(config: Config, plan: Plan, sources: list[Source], packing: str) -> str:
+def describe(config: Config, plan: Plan, sources: Sources, packing: str) -> str:
     changed = [field.name for field in fields(Config) if field.default not in (MISSING, vars(config)[field.name])]
     changes = "".join(f", {name}={vars(config)[name]}" for name in changed)
     lines = [
@@ -219,15 +211,14 @@ def describe(config: Config, plan: Plan, sources: list[Source], packing: str) ->
         f"decay {plan.weight_decay:.3f}",
     ]
     for name, corpus, share, start in sources:
-        kept, sample = 1.0, list(itertools.islice(corpus, 20_000))
+        kept, sample = 1.0, list(islice(corpus, 20_000))
         if packing == "crop":
-            pieces = itertools.chain(*common.best_fit(sample, config.context + 1, crop=True))
+            pieces = chain(*common.best_fit(sample, config.context + 1, crop=True))
             kept = sum(len(piece.tokens) for piece in pieces) / sum(len(document.tokens) for document in sample)
+        earlier = f", after the {start / kept / corpus.size:.2f} epochs that --from had read" if start else ""
         lines.append(
             f"data: {name} has {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; "
-            f"{share * plan.tokens / kept / corpus.size:.2f} epochs, or {share * plan.tokens:,.0f} tokens"
-            + f", after the {start / kept / corpus.size:.2f} epochs that --from had read"
-            * bool(start)
+            f"{share * plan.tokens / kept / corpus.size:.2f} epochs, or {share * plan.tokens:,.0f} tokens{earlier}"
         )
     return "\n".join(lines)
 
@@ -239,7 +230,7 @@ _PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --wi
 _NUMBERS: dict[str, Any] = {x.name: x.default for x in fields(Config) if type(x.default) in (int, float)}
 
 
-def set_up(args: Namespace, vocab_size: int = 0) -> tuple[list[Source], Checkpoint | None, Config, common.Base, Plan]:
+def set_up(args: Namespace, vocab_size: int = 0) -> tuple[Sources, Checkpoint | None, Config, common.Base, Plan]:
     """What the flags ask for. The `Base` goes into the checkpoints, for the chat stages to inherit."""
     parent = common.load_checkpoint(args.parent, moments=True) if args.parent else None
     sources = open_sources(args.data or [], parent)
@@ -295,15 +286,13 @@ def make_config(args: Namespace, vocab_size: int, parent: Any = None) -> Config:
             raise UserError(f"{name} is {vars(parent)[name]} in --from, and cannot change; leave its flags out")
 
     gates = max(config.smear * config.smear_channels, config.value_embeddings * config.value_gate_channels)
+    narrowest = min(config.mlp_ratio * config.width, config.smear_channels, config.value_gate_channels)
     rules = {
         "--window-pattern takes the letters S and L, as in SSSL": re.fullmatch("[SL]+", config.window_pattern),
         f"--kv-heads must divide the {heads} query heads": heads % config.kv_heads == 0,
         "--head-dim must be even": config.head_dim % 2 == 0,
         f"the width must be at least {gates}, which the gates read; change --head-dim": config.width >= gates,
-        "the MLP and the gates need at least one channel each; --without drops a part of the model": min(
-            config.mlp_ratio * config.width, config.smear_channels, config.value_gate_channels
-        )
-        >= 1,
+        "the MLP and the gates need at least one channel each; --without drops a part of the model": narrowest >= 1,
         "--rotary-base must be at least 1": config.rotary_base >= 1,
     }
     for rule, holds in rules.items():
@@ -314,14 +303,14 @@ def make_config(args: Namespace, vocab_size: int, parent: Any = None) -> Config:
 
 def make_parser() -> common.Parser:
     parser = common.training_parser(__doc__, eval_every=250)
-    count, amount = common.at_least(1), common.at_least(0, float)
+    count, amount = at_least(1), at_least(0, float)
     parser.flag("--aspect-ratio", count, None, "width for each layer of depth (default: 64)")
     parser.flag("--total-batch-size", count, None, "tokens in a step (default: from the model's size)")
     about = "tokens to train on, per parameter (default: 12, but at most four epochs)"
-    parser.flag("--target-param-data-ratio", common.at_least(0.001, float), None, about)
+    parser.flag("--target-param-data-ratio", at_least(0.001, float), None, about)
     parser.flag("--target-flops", amount, None, "train for this many FLOPs instead")
     parser.flag("--weight-decay", amount, None, "of the layers' matrices, before scaling (default: 0.28)")
-    parser.flag("--warmup-steps", common.at_least(0), 40, "steps over which the rates rise")
+    parser.flag("--warmup-steps", at_least(0), 40, "steps over which the rates rise")
     parser.flag("--warmdown-ratio", amount, 0.65, "the share of steps over which they fall")
     parser.flag("--final-lr-frac", amount, 0.05, "what they fall to")
     about = "keep every token, or crop documents as nanochat does (default: keep)"
@@ -340,10 +329,10 @@ def make_parser() -> common.Parser:
     switch("--portable", "leave out all of those, and short windows, so that transformers and llama.cpp can run it")
     for name, default in _NUMBERS.items():
         about = f"see Config in common.py (default: {default:g})"
-        flag(f"--{name.replace('_', '-')}", common.at_least(min(0, default), type(default)), None, about, metavar="N")
+        flag(f"--{name.replace('_', '-')}", at_least(min(0, default), type(default)), None, about, metavar="N")
     about = "of the layers' matrices (default: muon); adamw's --matrix-lr is 0.003 by default"
     flag("--optimizer", str, None, about, choices=["muon", "adamw"])
-    flag("--sample-every", common.at_least(-1), 2000, "steps between samples; 0 or -1 for the end only")
+    flag("--sample-every", at_least(-1), 2000, "steps between samples; 0 or -1 for the end only")
     switch("--dry-run", "print the plan, and the hours, data and memory that it needs; with --help, its own flags")
     return parser
 

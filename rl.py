@@ -9,12 +9,12 @@ it knew, so --keep adds some conversations to each step, which are trained as in
     python rl.py --from runs/demo/sft --out runs/mine/rl --data prompts.jsonl --reward my_rewards.py:short
 """
 
-import argparse
 import copy
 import itertools
 import math
 import runpy
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,10 +24,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import common
-from common import Conversation, Example, Reply, Tokenizer, UserError, log
+from common import (
+    Conversation,
+    Conversations,
+    Example,
+    Reply,
+    Tokenizer,
+    Tokens,
+    UserError,
+    at_least,
+    log,
+    parse_source,
+)
 
 RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
-Judge = Callable[[Tokenizer, Conversation, list[int]], float]  # gives the reward for a reply's tokens
+Judge = Callable[[Tokenizer, Conversation, Tokens], float]  # gives the reward for a reply's tokens
 
 
 def reward(problem: Conversation, reply: str) -> float:
@@ -37,7 +48,7 @@ def reward(problem: Conversation, reply: str) -> float:
     return float(common.is_correct(reply, problem.answer))
 
 
-def judge_by_answer(tokenizer: Tokenizer, problem: Conversation, tokens: list[int]) -> float:
+def judge_by_answer(tokenizer: Tokenizer, problem: Conversation, tokens: Tokens) -> float:
     """A reply that was cut off earns nothing, or it would learn not to stop."""
     return reward(problem, tokenizer.spoken(tokens)) if tokens[-1] in tokenizer.special.ends else 0.0
 
@@ -45,13 +56,13 @@ def judge_by_answer(tokenizer: Tokenizer, problem: Conversation, tokens: list[in
 class Group(NamedTuple):
     """The replies that were sampled to one prompt."""
 
-    prompt: list[int]
+    prompt: Tokens
     replies: list[Reply]
     rewards: list[float]
 
 
 def roll_out(
-    model: common.Model, judge: Judge, problems: Sequence[Conversation], sampling: common.Sampling, samples: int
+    model: common.Model, judge: Judge, problems: Conversations, sampling: common.Sampling, samples: int
 ) -> list[Group]:
     """Sample, and score."""
     prompts = [model.tokenizer.prompt(problem.messages[:-1]) for problem in problems]
@@ -92,12 +103,17 @@ def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     judge, reward_digest = _load_reward(args.reward) if args.reward else (judge_by_answer, "")
     reading = common.Reading(args.fields, args.skip_bad, prompts_only=bool(args.reward))
+    keep_sources = [text for text in args.keep if text != "taught"]
+    keep_val_sources, keep_reading = list[str](), reading._replace(prompts_only=False)
     if args.download_only:
-        common.check_sources([text for text in args.keep if text != "taught"], reading._replace(prompts_only=False))
-    parent, recipe = common.open_inputs(args, reading, sampled=True)
+        common.fetch_sources(keep_sources, keep_reading)
+    parent, recipe = common.open_inputs(args, reading)
     config, tokenizer, base = parent[:3]
-    keep_sources, keep_val_sources, keep_reading = _what_to_keep(args, parent)
-    recipe["the data"] += f", keeping {common.fetch_sources(keep_sources)}" * bool(keep_sources)
+    taught = parent.run.get("taught")
+    if taught and "taught" in args.keep:
+        keep_sources, keep_val_sources, keep_reading = _as_taught(keep_sources, taught)
+    if keep_sources:
+        recipe["the data"] += f", keeping {common.fetch_sources(keep_sources)}"
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
     rates = common.given_rates(args, RATES.suited_to(config))
@@ -105,7 +121,7 @@ def main(argv: Sequence[str]) -> None:
 
     with common.Run(args, "rl", parent, recipe, code=reward_digest) as run:
         train, val = common.load_mixture(args.data, args.val_data, tokenizer, args.seed + 2, reading)
-        keep, keep_val = list[Conversation](), list[Conversation]()
+        keep: Conversations = []
         if keep_sources:  # neither part trains on what the other holds out
             keep, keep_val = common.load_mixture(keep_sources, keep_val_sources, tokenizer, args.seed + 3, keep_reading)
             (train, _), (keep, _) = common.keep_apart(train, keep_val), common.keep_apart(keep, val)
@@ -113,15 +129,21 @@ def main(argv: Sequence[str]) -> None:
         val = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
         steps = args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step)
         layout, lengths, replays = _shape(args, parent, devices, train, keep, steps)
-        kept = common.render_all(keep, tokenizer, layout.length, "--keep") if keep else []
-        kept_val = common.render_all(keep_val, tokenizer, layout.length, "held-out --keep") if keep else []
+        kept = []
+        if keep:
+            kept = common.render_all(keep, tokenizer, layout.length, "--keep")
+            kept_val = [[x] for x in common.render_all(keep_val, tokenizer, layout.length, "held-out --keep")]
 
         def evaluate(model: common.Model) -> dict[str, float]:
             rewards = np.array([group.rewards for group in roll_out(model, judge, val, sampling, args.eval_samples)])
-            found = common.pass_rates((rewards >= 1).tolist()) | ({"val_reward": rewards.mean()} if args.reward else {})
-            return found | ({"keep_bpb": common.bits_per_byte(model, [[x] for x in kept_val], layout)} if keep else {})
+            found = common.pass_rates((rewards >= 1).tolist())
+            if args.reward:
+                found["val_reward"] = rewards.mean()
+            if keep:
+                found["keep_bpb"] = common.bits_per_byte(model, kept_val, layout)
+            return found
 
-        state = run.start(parent, devices, layout, steps, rates, taught=common.taught(parent))
+        state = run.start(parent, devices, layout, steps, rates, taught=taught)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         if run.step == 0:
             run.note(**{f"initial_{name}": value for name, value in evaluate(run.model(state)).items()})
@@ -132,9 +154,8 @@ def main(argv: Sequence[str]) -> None:
             problems = common.draw(train, args.examples_per_step, step, args.seed)
             seeded = sampling._replace(seed=(args.seed, step))
             groups = roll_out(run.model(state, on_policy=True), judge, problems, seeded, args.num_samples)
-            batch = common.make_batch(
-                devices, training_rows(groups, common.draw(kept, replays, step, args.seed)), layout.shape
-            )
+            rows = training_rows(groups, common.draw(kept, replays, step, args.seed))
+            batch = common.make_batch(devices, rows, layout.shape)
             state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / run.length)))
             signs = health(groups, tokenizer.special)
             silent = silent + 1 if signs["all_alike"] == 1 else 0
@@ -145,13 +166,13 @@ def main(argv: Sequence[str]) -> None:
                 )
             run.record(state, metrics, **signs)
         model = run.model(state)
-        run.note(**evaluate(model), samples=common.sample_replies(model, val))
+        run.note(**evaluate(model), samples=common.samples(model, val))
 
 
 # ---- The rows of a step
 
 
-def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str) -> list[Conversation]:
+def _fitting(problems: Conversations, parent: common.Checkpoint, name: str) -> Conversations:
     """The problems whose prompts fit the model's context."""
     context = parent.config.context
     kept = [problem for problem in problems if len(parent.tokenizer.prompt(problem.messages[:-1])) <= context]
@@ -162,13 +183,13 @@ def _fitting(problems: list[Conversation], parent: common.Checkpoint, name: str)
 
 
 def _shape(
-    args: argparse.Namespace,
+    args: Namespace,
     parent: common.Checkpoint,
     devices: common.Devices,
-    train: list[Conversation],
-    keep: list[Conversation],
+    train: Conversations,
+    keep: Conversations,
     steps: int,
-) -> tuple[common.Layout, list[int], int]:
+) -> tuple[common.Layout, common.Ints, int]:
     """The batch's layout, the lengths that its rows are cut to, and how many of them are replayed.
 
     A row has room for a whole reply after any question, and after nine in ten of the replayed first prompts.
@@ -179,23 +200,21 @@ def _shape(
     length = max(*prompts, int(np.quantile(openings or 0, 0.9, method="higher"))) + args.max_new_tokens - 1
     length = common.round_up(length, 32 if devices.on_cpu else 128)
     replies = args.examples_per_step * args.num_samples
-    replays = bool(keep) * (math.ceil(replies / 4) if args.keep_rows is None else args.keep_rows)
+    replays = math.ceil(replies / 4) if args.keep_rows is None else args.keep_rows
+    replays = replays if keep else 0
     rows = replies + common.round_up(replays, devices.count * (args.device_batch_size or 1))  # some may be empty
-    flags = "--examples-per-step x --num-samples" + ", with --keep's rows," * bool(replays)
+    flags = "--examples-per-step x --num-samples" + (", with --keep's rows," if replays else "")
     layout = common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
     # A guess, on which only speed depends: replies use half their limit, and a quarter of them have an advantage.
     typical = [length + args.max_new_tokens // 2 for length in prompts]
     return layout, common.choose_lengths(devices, layout, typical, steps * replies / 4), replays
 
 
-def _what_to_keep(args: argparse.Namespace, parent: common.Checkpoint) -> tuple[list[str], list[str], common.Reading]:
-    """After the word `taught`, a name counts only if the parent was taught it, and its own files are added."""
-    sources = [text for text in args.keep if text != "taught"]
-    if sources == args.keep or not (taught := common.taught(parent)):
-        return sources, [], common.Reading(args.fields, args.skip_bad)
-    names = {common.parse_source(text).name for text in taught["data"]}
-    sources = [text for text in sources if common.parse_source(text).name in names]
-    files = [text for text in taught["data"] if not common.is_named(common.parse_source(text))]
+def _as_taught(sources: list[str], taught: dict) -> tuple[list[str], list[str], common.Reading]:
+    """For --keep taught: a name counts only if the parent was taught it, and the parent's own files are added."""
+    names = {parse_source(text).name for text in taught["data"]}
+    sources = [text for text in sources if parse_source(text).name in names]
+    files = [text for text in taught["data"] if not common.is_named(parse_source(text))]
     return sources + files, taught["val_data"] if files else [], common.Reading(taught["fields"], taught["skip_bad"])
 
 
@@ -210,7 +229,7 @@ class Said(NamedTuple):
     ended: bool  # by itself, and not at --max-new-tokens
 
 
-def judge_by_function(function: Callable, tokenizer: Tokenizer, problem: Conversation, tokens: list[int]) -> float:
+def judge_by_function(function: Callable, tokenizer: Tokenizer, problem: Conversation, tokens: Tokens) -> float:
     special, question = tokenizer.special, problem.messages[-2]["content"]
     marks = itertools.pairwise(at for at, token in enumerate(tokens) if token >= special.bos)
     spans = [
@@ -249,21 +268,21 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error} ({Path(last.filename).name}, line {last.lineno})"
 
 
-def parse_args(argv: Sequence[str]) -> argparse.Namespace:
-    parser, count = common.tuning_parser(__doc__, "gsm8k", eval_every=60), common.at_least(1)
-    parser.flag("--init-lr-frac", common.at_least(0, float), 0.05, "multiplies every learning rate")
+def parse_args(argv: Sequence[str]) -> Namespace:
+    parser, count = common.tuning_parser(__doc__, "gsm8k", eval_every=60), at_least(1)
+    parser.flag("--init-lr-frac", at_least(0, float), 0.05, "multiplies every learning rate")
     parser.flag("--examples-per-step", count, 16, "questions in a step")
-    parser.flag("--num-samples", common.at_least(2), 16, "replies to each question")
+    parser.flag("--num-samples", at_least(2), 16, "replies to each question")
     parser.flag("--max-new-tokens", count, 256, "the longest reply")
-    parser.flag("--temperature", common.at_least(0.01, float), 1.0, "of sampling; the gradient is exact only at 1")
-    parser.flag("--top-k", common.at_least(0), 50, "sample among this many tokens; 0 for all")
+    parser.flag("--temperature", at_least(0.01, float), 1.0, "of sampling; the gradient is exact only at 1")
+    parser.flag("--top-k", at_least(0), 50, "sample among this many tokens; 0 for all")
     parser.flag("--num-epochs", count, 1, "passes over the questions, unless --num-iterations is given")
     parser.flag("--eval-examples", count, 400, "held-out questions for pass@k")
     parser.flag("--eval-samples", count, 8, "replies to each of them")
     about = "conversations to replay, so that they are not forgotten; `taught` stands for the files that SFT read"
     parser.flag("--keep", str, [], about, nargs="+", metavar="SRC", recipe=False)  # their contents count, as data
     about = "rows of them in a step; 0 only reports their held-out loss (default: a quarter of the replies)"
-    parser.flag("--keep-rows", common.at_least(0), None, about)
+    parser.flag("--keep-rows", at_least(0), None, about)
     about = (
         "a function of (row, reply) that gives any number, weighed against --keep as from 0 to 1; rows need no answer"
     )

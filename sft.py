@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
     config, tokenizer, base = parent[:3]
     devices = common.training_devices(args, config.head_dim)
     rates = common.given_rates(args, base.rates if args.fit_data else RATES.suited_to(config))
-    peak, rows = common.tuning_peak(args.init_lr_frac, base.total_batch_size), args.examples_per_step
+    peak, rows = common.tuning_peak(args.lr_frac, base.total_batch_size), args.examples_per_step
 
     with common.Run(args, "sft", parent, recipe) as run:
         # The data are drawn with another seed than in midtraining, so that generated problems are new ones.
@@ -36,13 +36,14 @@ def main(argv: Sequence[str]) -> None:
         layout = common.make_layout(devices, rows, length, args.device_batch_size, "--examples-per-step", config)
         val_count = math.ceil((args.eval_tokens or common.default_eval_tokens(config.context)) / length)
         val_rows = [[example] for example in common.shuffled(val_examples, seed=0)[:val_count]]
-        epoch = len(examples) / rows  # in steps
+        # In steps. A conversation may have two rows, but only one holds its end.
+        epoch = sum(example.tokens[-1] == tokenizer.special.assistant_end for example in examples) / rows
         # A few conversations need many passes, and many need few.
-        steps = args.num_iterations or math.ceil(args.num_epochs * epoch if args.num_epochs else max(100, 2 * epoch))
+        steps = args.num_iterations or math.ceil(args.epochs * epoch if args.epochs else max(100, 2 * epoch))
         lengths = common.choose_lengths(devices, layout, [len(x.tokens) - 1 for x in examples], steps * rows)
         common.log(f"data: {steps / epoch:.2f} epochs; rows are padded to one of {lengths}")
 
-        state = run.start(parent, devices, layout, steps, rates)
+        state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
@@ -53,7 +54,7 @@ def main(argv: Sequence[str]) -> None:
             run.record(state, metrics)
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout, lengths))
-        run.note(samples=common.sample_replies(model, val))
+        run.note(samples=common.samples(model, val))
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
@@ -67,9 +68,11 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--fit-data", action=argparse.BooleanOptionalAction, help=about)
     args = common.with_data(parser.parse_args(argv), MIXTURE, VALIDATION)
-    args.num_epochs = args.num_epochs or (None if args.fit_data else 1)
+    # What is fitted has names of its own, since stored runs hold the flags' plain defaults.
+    args.epochs, args.lr_frac = args.num_epochs or (None if args.fit_data else 1), args.init_lr_frac
+    args.num_epochs = args.num_epochs or 1
     if args.init_lr_frac is None:
-        args.init_lr_frac = 0.5 if args.fit_data else 0.02
+        args.init_lr_frac, args.lr_frac = 0.02, 0.5 if args.fit_data else 0.02
     return args
 
 

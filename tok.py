@@ -336,7 +336,7 @@ def _start_folder(folder: Path, tokenizer: Tokenizer) -> dict:
     with common.write_atomically(folder / "tokenizer.tiktoken") as file:
         file.write(tokenizer.serialize())
     return {
-        "format": common.TOKENS_FORMAT,
+        "format": 1,  # which common.read_manifest checks
         "tokenizer": tokenizer.fingerprint,
         "vocab_size": tokenizer.vocab_size,
         "dtype": "<u2" if tokenizer.vocab_size <= 2**16 else "<u4",

@@ -1,9 +1,9 @@
 """Fixtures for all tests. The test process has eight CPU devices; scripts that it starts have one unless told."""
 
+import fcntl
 import os
 import shutil
 import signal
-from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -28,8 +28,9 @@ def once(tmp_path_factory):
     top = top.parent if "PYTEST_XDIST_WORKER" in os.environ else top
 
     def once(name, make):
-        with common.lock_folder(top / f"{name}.lock", wait=True) as lock:
-            if not (done := Path(lock.name).with_name("done")).exists():
+        with (top / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (done := top / f"{name}.done").exists():
                 shutil.rmtree(top / name, ignore_errors=True)
                 (top / name).mkdir()
                 make(top / name)

@@ -37,5 +37,5 @@ def test_an_fp8_matmul_and_its_gradients_scale_with_their_factors(size):
 )
 def test_hosts_that_are_half_described_are_refused(flags, monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it tried to join"))
-    with pytest.raises(ValueError, match="--coordinator HOST:PORT, --num-hosts N and a --host-id below N"):
+    with pytest.raises(chips.UserError, match="--coordinator HOST:PORT, --num-hosts N and a --host-id below N"):
         chips.join_hosts(*flags)

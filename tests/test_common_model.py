@@ -291,8 +291,10 @@ def test_a_cpus_kernels_give_the_plain_loss_and_gradients(same_as_plain):
 
 
 def test_splash_gives_the_plain_loss_and_gradients(same_as_plain, monkeypatch):
-    monkeypatch.delattr(common, "_blocked_attention")  # so that there is nothing to fall back on
+    calls, splash = [], common._splash_attention
+    monkeypatch.setattr(common, "_splash_attention", lambda *args: calls.append(1) or splash(*args))
     same_as_plain("splash")
+    assert calls  # so it did not fall back on another kernel
 
 
 def test_cudnn_is_asked_for_the_same_attention(same_as_plain, monkeypatch):

@@ -375,7 +375,7 @@ def test_snapshots_stay_even_if_the_run_resumes_without_the_flag(runs, tmp_path,
 
 
 def test_the_disk_check_counts_snapshots(tiny_base, tiny_tokens, tmp_path, monkeypatch):
-    room = common.checkpoint_space(common.load_checkpoint(tiny_base).config, snapshots=2)
+    room = 5 * common.load_tool("chips").state_bytes(common.load_checkpoint(tiny_base).config)  # with two snapshots
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, room))
     flags = ("--data", tiny_tokens, *support.TINY, "--num-iterations", 4, "--out", tmp_path)
     with pytest.raises(common.UserError, match="are free"):

@@ -13,6 +13,7 @@ import pytest
 import support
 
 import common
+import core_eval
 import rl
 
 ANSWERS = support.ROOT / "tests" / "cases" / "answers"
@@ -226,7 +227,7 @@ def test_keep_taught_replays_what_sft_read_as_it_read_it_and_not_what_it_held_ou
     data, val = support.write_jsonl(tmp_path / "a.jsonl", chats), support.write_jsonl(tmp_path / "b.jsonl", chats[:5])
     flags = ("--data", data, "identity:8", *("--val-data", val) * has_val_data, "--fields", "prompt=ask", "answer=say")
     killing.train("sft", "--from", tiny_base, *flags, "--num-iterations", 1, "--out", tmp_path / "sft")
-    held_out = common.heldout_of(common.load_checkpoint(tmp_path / "sft"))
+    held_out = core_eval.heldout_of(common.load_checkpoint(tmp_path / "sft"))
     unseen = numbers(r"Bus (\d+)", str(held_out))
 
     coins = write_chats(tmp_path / "coins.jsonl", [f"Coin {n}?" for n in range(9)])
@@ -235,7 +236,7 @@ def test_keep_taught_replays_what_sft_read_as_it_read_it_and_not_what_it_held_ou
     replayed, kept = numbers(r"Bus (\d+)", text), common.load_checkpoint(tmp_path / "rl")
     assert len(replayed) >= 48 - 5 * has_val_data and unseen and not replayed & unseen
     assert "identity:8" in kept.run["recipe"]["the data"] and "arithmetic" not in kept.run["recipe"]["the data"]
-    assert common.heldout_of(kept) == held_out
+    assert core_eval.heldout_of(kept) == held_out
 
 
 def test_keep_taught_after_a_model_that_was_taught_nothing_keeps_only_what_is_named(tiny_base, tmp_path, capsys):

@@ -26,11 +26,12 @@ def test_the_length_and_rate_fit_a_users_file_but_a_named_task_gets_one_gentle_e
     assert planned(few, "--num-iterations", 7)[0] == 7 and planned(few, "--num-epochs", 2)[0] == 6
     common.save_checkpoint(tmp_path / "long", support.random_checkpoint(depth=1, context=512))  # so that none is cut
     named = ("arithmetic:320", "--from", tmp_path / "long")
+    assert planned("arithmetic:320")[0] <= 10  # the row that holds a long reply's end adds no steps
     assert planned(*named) == (10, gentle) and planned(*named, "--fit-data")[0] == 100
 
     preset, own = sft.parse_args([]), sft.parse_args(["--data", str(few)])
-    assert (preset.num_epochs, preset.init_lr_frac) == (1, 0.02) and own.init_lr_frac > 10 * preset.init_lr_frac
-    assert sft.parse_args(["--data", str(few), "--init-lr-frac", "0"]).init_lr_frac == 0
+    assert (preset.epochs, preset.lr_frac) == (1, 0.02) and own.lr_frac > 10 * preset.lr_frac
+    assert sft.parse_args(["--data", str(few), "--init-lr-frac", "0"]).lr_frac == 0
 
 
 @pytest.fixture

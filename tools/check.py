@@ -172,7 +172,7 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
     show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {context} tokens a step")
     # A trial is a microbatch, or else a change to the devices.
     sizes = dict.fromkeys((usual, 2 * usual, max(1, usual // 2)))
-    trials: list = [(size, {}) for size in sizes if size <= usual or common.step_fits(model, devices, size, context)]
+    trials: list = [(size, {}) for size in sizes if size <= usual or chips.step_fits(model, devices, size, context)]
     tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
     trials += [(0, {"tile": tile}) for tile in tiles if devices.tile_for(context) != tile <= context]
     if devices.compiler_options:

@@ -1,12 +1,183 @@
-"""What only some machines need: their peak speeds, eight-bit matmuls, and joining several hosts."""
+"""Fit a stage to its machine: the compilation cache, several hosts, memory and disk, peak speeds, and fp8.
 
+common.py uses this file if it is there. A stage trains the same model without it, on one host.
+"""
+
+import math
+import os
 import re
+import shutil
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+
+import common
+from common import Config, Devices, UserError
+
+# ---- Starting
+
+
+def add_host_flags(parser: common.Parser) -> None:
+    flag, env = partial(parser.flag, recipe=False), os.environ.get
+    flag("--coordinator", str, env("JAXCHAT_COORDINATOR"), "for several hosts: the first one's HOST:PORT")
+    flag("--num-hosts", common.at_least(1), env("JAXCHAT_NUM_HOSTS"), "how many hosts there are")
+    flag("--host-id", common.at_least(0), env("JAXCHAT_HOST_ID"), "which of them this is, from 0")
+
+
+def set_up(args: Namespace | None) -> None:
+    """Turn on the compilation cache and join the other hosts, if any."""
+    env = os.environ
+    if "XLA_CLIENT_MEM_FRACTION" not in env:  # a GPU's share is 0.75 by default, but CUDA and NCCL need under a tenth
+        env.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    folder = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "jaxchat/compiled").expanduser()
+    with suppress(OSError):  # with a read-only home, compile every time
+        if "JAX_COMPILATION_CACHE_DIR" not in env:
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+        for entry in Path(env.get("JAX_COMPILATION_CACHE_DIR", folder)).glob("jit_*-cache"):
+            if not entry.stat().st_size:  # a full disk left it, and JAX would never write it again
+                entry.unlink()
+    seconds = float(env.get("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", 0.1))  # JAX's 1 leaves out a small model's
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
+    in_cluster = "," in env.get("TPU_WORKER_HOSTNAMES", "") or int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    if args and (in_cluster or args.coordinator or args.num_hosts or args.host_id is not None):
+        join_hosts(args.coordinator, args.num_hosts, args.host_id)
+
+
+def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Given nothing, or "auto", JAX finds the others by itself."""
+    if jax.distributed.is_initialized():
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, which a run needs
+    if coordinator == "auto" or (coordinator, count, index) == (None, None, None):
+        jax.distributed.initialize()
+    elif coordinator and count and index in range(count):
+        jax.distributed.initialize(coordinator, count, index, cluster_detection_method="deactivate")
+    else:
+        raise UserError("several hosts need --coordinator HOST:PORT, --num-hosts N and a --host-id below N")
+    if jax.default_backend() == "cpu":
+        # Only the first CPU host would find its programs there, and in JAX 0.12.1 the hosts then hang.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def examine(devices: Devices, head_dim: int) -> Devices:
+    """The same devices, in the order of their links, with their memory, and with cuDNN only if it works."""
+    chips, mesh = devices.mesh.devices.tolist(), devices.mesh
+    if devices.platform == "tpu":  # make_mesh refuses the GPUs of several nodes
+        devices = replace(devices, mesh=jax.make_mesh([mesh.size], mesh.axis_names, mesh.axis_types, devices=chips))
+    local = next((chip for chip in chips if chip.process_index == jax.process_index()), chips[0])
+    if devices.attention == "cudnn" and not _has_cudnn(head_dim, local):
+        devices = replace(devices, attention="blocked")
+    if local in jax.local_devices() and (stats := local.memory_stats()):
+        # Hosts must agree, as batches are sized by this. Whole MiB fit in the 32 bits that they exchange.
+        devices = replace(devices, memory=2**20 * int(process_allgather(np.int32(stats["bytes_limit"] >> 20)).min()))
+    return devices
+
+
+def _has_cudnn(head_dim: int, gpu: Any) -> bool:
+    """Compile the kernel, since support depends on the card, the cuDNN version and the head size."""
+    x = jax.ShapeDtypeStruct((1, 2, 128, head_dim), jnp.bfloat16, sharding=jax.sharding.SingleDeviceSharding(gpu))
+    try:
+        jax.jit(jax.grad(lambda x: common.library_attention(x, x, x, 64, "cudnn").sum())).lower(x).compile()
+    except (RuntimeError, ValueError) as error:
+        common.log(f"cuDNN attention is not available, so attention will be slower: {str(error)[:200]}")
+        return False
+    return True
+
+
+# ---- What fits
+
+
+def state_bytes(config: Config) -> int:
+    """Of the weights and the optimizer state, on all devices. Muon keeps one number for a weight, and AdamW two."""
+    by_muon = common.count_params(config, "matrix") if config.optimizer == "muon" else 0
+    return 4 * (3 * common.count_params(config) - by_muon)
+
+
+def step_fits(config: Config, devices: Devices, rows: int, length: int) -> bool:
+    """Whether a microbatch of `rows` fits in a device's memory, by a rule fitted to what the compilers report."""
+    size = jnp.dtype(devices.dtype).itemsize
+    # The state is split over the devices. The working copy and the gradients are whole on each.
+    fixed = state_bytes(config) // devices.count + (size + 4) * common.count_params(config)
+    head = (2 * size + 4) * config.vocab_size * min(rows * length, common.CHUNK_POSITIONS)
+    layer = size * config.width * (12 + 2 * config.mlp_ratio)  # for one token
+    if not common.is_banded(config):  # plain and blocked attention store their scores
+        layer += 8 * config.heads * length
+    elif devices.attention == "blocked":
+        layer += 8 * config.heads * np.minimum(np.add(config.windows, length / 8), 0.6 * length).mean()
+    token = 3 * layer + 3 * size * config.width * config.depth if devices.remat else layer * config.depth
+    return fixed + head + token * rows * length < 0.93 * (devices.memory or math.inf)
+
+
+def rows_that_fit(config: Config, devices: Devices, length: int) -> int:
+    """The microbatch to train in. A TPU wants a layer's activations in its vector memory, and a GPU large matmuls."""
+    tokens = 4096 * max(1, 1536 // config.width) if devices.platform == "tpu" else 65536
+    return next((rows for rows in range(tokens // length, 1, -1) if step_fits(config, devices, rows, length)), 1)
+
+
+def cache_room(config: Config, devices: Devices) -> int:
+    """A third of what the weights leave, as growing a cache holds two for a moment.
+
+    It is not the memory that happens to be free, since every host and every resumed run must make the same batches.
+    """
+    return (devices.memory - jnp.dtype(devices.dtype).itemsize * common.count_params(config)) // 3
+
+
+def checkpoint_space(config: Config, steps: int, snapshot_every: int) -> int:
+    """Bytes for the two checkpoints that are kept, the one being written, and the snapshots."""
+    return (3 + (steps - 1) // (snapshot_every or steps)) * state_bytes(config)
+
+
+def reserve(args: Namespace, config: Config, devices: Devices, steps: int) -> Devices:
+    """Refuse a run whose checkpoints would fill the disk. Return the devices, less the memory that its state takes."""
+    needed = checkpoint_space(config, steps, args.snapshot_every)
+    free = shutil.disk_usage(args.out).free + sum(map(os.path.getsize, args.out.glob("step_*/*")))
+    if free < needed:
+        raise UserError(f"{args.out} needs {needed / 1e9:.2f} GB for checkpoints; only {free / 1e9:.2f} GB are free")
+    return replace(devices, memory=devices.memory and max(1, devices.memory - state_bytes(config) // devices.count))
+
+
+# ---- Speed
+
+_GPU_OPTIONS = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,  # overlap collectives with other work
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS for the matmuls
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**28,  # a few large collectives, and not one for each weight
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**28,
+    "xla_allow_excess_precision": False,  # or XLA stores the residual stream in float32
+}
+
+
+def choose_lengths(devices: Devices, layout: common.Layout, typical: Sequence[int], rows: float) -> list[int]:
+    """Each is compiled on its own, so one is added only if it saves more tokens than could be trained on meanwhile."""
+    worth = 2**16 if devices.on_cpu else 2**22 * devices.count
+    buckets = Counter(min(common.bucket(length), layout.length) for length in typical)
+
+    def cost(lengths: list[int]) -> float:
+        padded = sum(count * min(fit for fit in lengths if fit >= needed) for needed, count in buckets.items())
+        return padded * rows / len(typical) + worth * len(lengths)
+
+    choices = ([layout.length, *more] for count in range(4) for more in combinations(sorted(buckets), count))
+    return min(choices, key=cost)
+
+
+def xla_options(devices: Devices) -> dict[str, Any]:
+    """For the train step. One that XLA_FLAGS names is left to the user."""
+    options = _GPU_OPTIONS if devices.platform == "gpu" and devices.tuned else {}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first pattern found in the device's kind counts.
 _PEAK_TFLOPS = {"TPU v6": 918, "TPU v5( lite|e)": 197, "TPU v5p?$": 459, "TPU v4$": 275}
@@ -20,6 +191,21 @@ _PEAK_TFLOPS |= {"RTX 4060$": 30, "RTX 3090$": 71, "RTX 3080$": 59, "RTX 3070$":
 def peak_flops(kind: str) -> float:
     """Of one device, or 0 for a kind that is not in the table."""
     return next((peak * 1e12 for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, kind)), 0)
+
+
+def utilization(flops_per_s: float, devices: Devices) -> dict[str, float]:
+    """For a line of metrics: the share of the devices' peak that is used, if that is known."""
+    peak = devices.count * peak_flops(devices.kind)
+    return {"mfu": flops_per_s / peak} if peak else {}
+
+
+# ---- Eight-bit matmuls
+
+
+def check_fp8(devices: Devices) -> None:
+    """A CPU imitates them, to show what they cost in quality."""
+    if not (common.capability(devices.mesh.devices.flat[0]) >= 8.9 or devices.on_cpu):
+        raise UserError(f"a {devices.kind} has no fp8 matmuls, so they would be slower; leave out --matmul")
 
 
 def _scaled_einsum(axes: str, a: Array, b: Array, a_format: Any = jnp.float8_e4m3fn, precision: Any = None) -> Array:
@@ -41,19 +227,3 @@ def _gradients(axes: str, factors: tuple[Array, Array], gradient: Array) -> tupl
 
 fp8_matmul: Any = jax.custom_vjp(lambda axes, x, weight: _scaled_einsum(axes, x, weight), nondiff_argnums=(0,))
 fp8_matmul.defvjp(lambda axes, *factors: (_scaled_einsum(axes, *factors), factors), _gradients)
-
-
-def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:
-    """Given nothing, or "auto", JAX finds the others by itself."""
-    if jax.distributed.is_initialized():
-        return
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, which a run needs
-    if coordinator == "auto" or (coordinator, count, index) == (None, None, None):
-        jax.distributed.initialize()
-    elif coordinator and count and index in range(count):
-        jax.distributed.initialize(coordinator, count, index, cluster_detection_method="deactivate")
-    else:
-        raise ValueError("several hosts need --coordinator HOST:PORT, --num-hosts N and a --host-id below N")
-    if jax.default_backend() == "cpu":
-        # Only the first CPU host would find its programs there, and in JAX 0.12.1 the hosts then hang.
-        jax.config.update("jax_enable_compilation_cache", False)

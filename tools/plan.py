@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def _shards(args: argparse.Namespace, plan: pretrain.Plan) -> int:
 
 
 def describe_cost(args: argparse.Namespace, config: common.Config, devices: common.Devices, plan: pretrain.Plan) -> str:
-    shards, snapshots = _shards(args, plan), (plan.steps - 1) // (args.snapshot_every or plan.steps)
+    shards, disk = _shards(args, plan), chips.checkpoint_space(config, plan.steps, args.snapshot_every)
     peak = devices.count * chips.peak_flops(devices.kind)
     speed = args.tokens_per_s or args.mfu * (peak or chips.peak_flops("H100")) / common.flops_per_token(config)
     machine = f"{devices.count} x {devices.kind}" if peak else "one H100"
@@ -44,7 +45,7 @@ def describe_cost(args: argparse.Namespace, config: common.Config, devices: comm
         f"time: {plan.tokens / speed / 3600:.2f} hours at {speed:,.0f} tokens/s, {basis}\n"
         f"ClimbMix: one epoch takes about {shards} shard(s), {shards / 10:.1f} GB to download and "
         f"{2 * shards * _SHARD_TOKENS / 1e9:.1f} GB of token files\n"
-        f"disk: {common.checkpoint_space(config, snapshots) / 1e9:.2f} GB for checkpoints while training"
+        f"disk: {disk / 1e9:.2f} GB for checkpoints while training"
     )
 
 
@@ -73,9 +74,9 @@ def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     common.start_jax(None if args.target else args)  # absent chips join no other hosts
     sources, _, config, base, plan = pretrain.set_up(args, args.vocab_size)
-    devices = common.training_devices(
-        args, config.head_dim, *stand_ins.target_devices(args.target) if args.target else ()
-    )
+    among, memory = stand_ins.target_devices(args.target) if args.target else (None, 0)
+    devices = common.training_devices(args, config.head_dim, among)
+    devices = replace(devices, memory=memory or devices.memory)
     layout = common.packed_layout(args, config, devices, plan.total_batch_size)
     if args.json:
         sizes = {"params": common.count_params(config), "flops_per_token": common.flops_per_token(config)}

@@ -1,13 +1,16 @@
-"""Print conversations as the model will see them, for a chat stage's --preview."""
+"""Text for a person to read: conversations as the model will see them (--preview), and samples while it trains."""
 
 import argparse
 import itertools
 
 import common
 
+_PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
 
-def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Reading, sampled: bool) -> None:
+
+def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Reading) -> None:
     """The first of each source in turn, and what the context costs all of them."""
+    sampled = "num_samples" in args  # RL trains on the model's own replies
     tokenizer, context = parent.tokenizer, parent.config.context
     loaded = [common.load_conversations(common.parse_source(text), tokenizer, args.seed, reading) for text in args.data]
     rows = [row for in_turn in itertools.zip_longest(*loaded) for row in in_turn if row]
@@ -26,4 +29,26 @@ def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Re
         print("" if examples else "[a conversation that reaches no reply within the context is left out]\n")
     common.log("the trained spans are in ⟦ ⟧")
     if not sampled:
-        common.render_all(rows, tokenizer, context, "given")
+        kept = sum(example.trained.sum() for example in common.render_all(rows, tokenizer, context, "given"))
+        if lost := 1 - kept / sum(tokenizer.render(row.messages).trained.sum() for row in rows):
+            common.log(f"the context loses {lost:.1%} of the targets")
+
+
+def _openings(tokenizer: common.Tokenizer, rows: list[common.Row]) -> list[list[int]]:
+    """Prompts for a base model. Unless the validation text is English, they come from that."""
+    texts = [tokenizer.spoken([token for piece in row for token in piece.tokens.tolist()]) for row in rows[:30]]
+    is_english = sum(text.count(" the ") for text in texts) > sum(map(len, texts)) / 1000
+    openings = _PROMPTS if is_english else [text.strip("\ufffd")[:30].rsplit(" ", 1)[0] for text in texts]
+    return [[tokenizer.special.bos, *tokenizer.encode(text)] for text in openings]
+
+
+def samples(model: common.Model, val: list) -> list[str]:
+    """Three prompts, spread evenly over held-out rows of text or short conversations, with greedy continuations."""
+    tokenizer = model.tokenizer
+    if isinstance(val[0], list):
+        prompts = _openings(tokenizer, val)
+    else:
+        prompts = [prompt for row in val[:5000] if len(prompt := tokenizer.prompt(row.messages[:-1])) < 200]
+    prompts = prompts[:: len(prompts) // 3 or 1][:3]
+    groups = common.generate(model, prompts, common.Sampling(48, temperature=0))
+    return [tokenizer.decode(prompt[1:] + reply.tokens) for prompt, (reply,) in zip(prompts, groups, strict=True)]

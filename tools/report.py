@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -148,6 +149,7 @@ def _plots(run: Path, stages: list[_Stage]) -> str:
     panels.pop("rl: loss", None)  # it is weighted by advantages, so it says nothing about progress
     if not panels:
         return "No step has been logged yet."
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which may not be installed here
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -87,6 +87,6 @@ def _gpus(kind: str, count: str) -> tuple:
             registers_per_core_limit: 65536 registers_per_block_limit: 65536 l2_cache_size: 52428800
         }}"""
     cards = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count or 1}")
-    # JAX's share of a card, as common.start_jax sets it.
+    # JAX's share of a card, as chips.py sets it.
     share = os.getenv("XLA_CLIENT_MEM_FRACTION") or os.getenv("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.9
     return cards, float(share) * gib

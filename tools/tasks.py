@@ -479,6 +479,18 @@ def _generate(name: str, words: Sequence[str], held_out: bool, seed: str) -> Ite
             yield record
 
 
+_FORMULA = r"(?!.*\b(?<!\\)[a-z]{2,} [a-z]{2}).*(?:[\\^=+]|\d[a-z]\b|[-*/] ?\w\b|^[(\[]-?\d)"  # signs, and no prose
+
+
+def is_same_formula(given: str, wanted: str) -> bool:
+    """For `common.is_correct`: whether math-verify, if it is installed, finds a reply equal to a formula."""
+    if len(given + wanted) > 1000 or not re.match(_FORMULA, wanted) or not importlib.util.find_spec("math_verify"):
+        return False
+    from math_verify import parse, verify
+
+    return verify(parse(f"${wanted.strip('$. ')}$"), parse(f"${given.rpartition(' is ')[2].strip('$. ')}$"))
+
+
 # ---- Any task, by name
 
 GENERATED = (*_GENERATORS, "small-talk")

@@ -7,6 +7,7 @@ at once. They share its 5% chance of error (Bonferroni), so all of them together
 import argparse
 import json
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -168,6 +169,7 @@ def cells(row: Row) -> dict[str, str]:
 
 
 def plot(sides: dict[str, list[Row]], path: Path) -> str:
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which may not be installed here
     try:
         from matplotlib.figure import Figure
     except ImportError:

@@ -4,6 +4,7 @@ Nothing runs, so this gives no time and no MFU. It exits with status 1 if a chec
 """
 
 import argparse
+import dataclasses
 import functools
 import math
 import re
@@ -146,8 +147,8 @@ def programs(args, platform):
     shape = [f"--depth={args.depth}", f"--aspect-ratio={args.aspect_ratio}"]
     recipe = pretrain.parse_args([*shape, *["--remat"] * args.remat, *[f"--matmul={args.matmul}"] * bool(args.matmul)])
     _, _, config, _, _ = pretrain.set_up(recipe, 32768)
-    stand_ins = common.load_tool("stand_ins", "this check").target_devices(args.target)
-    devices = common.training_devices(recipe, config.head_dim, *stand_ins)
+    among, memory = common.load_tool("stand_ins", "this check").target_devices(args.target)
+    devices = dataclasses.replace(common.training_devices(recipe, config.head_dim, among), memory=memory)
     state = common.state_shapes(config, devices)
     state_bytes = sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in jax.tree.leaves(state))
     params = jax.tree.map(
