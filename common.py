@@ -2787,7 +2787,7 @@ def render_all(conversations: Conversations, tokenizer: Tokenizer, context: int,
     if not examples:
         raise UserError(f"no {name} conversation reaches a reply within the context of {context} tokens")
     if cut := sum(len(whole.tokens) > context + 1 for whole in wholes):
-        log(f"{name}: {cut:,} conversations are cut to the context of {context} tokens; --preview says what that loses")
+        log(f"{name}: {cut:,} conversations pass {context} tokens, and are cut; --preview says what that loses")
     return examples
 
 
