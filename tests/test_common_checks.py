@@ -49,7 +49,7 @@ DOCUMENT_MASK = f"""{MASK}\
 """
 FIRST_FOUR = MASK + "+    return (distance >= 0) & ((distance <= window) | (keys < 4))\n"
 ONE_AHEAD = MASK + "+    return (distance >= -1) & (distance <= window)\n"
-SCORES = '     scores = einsum("bktc,bksc->bkts", q, k, preferred_element_type=jnp.float32)\n'
+SCORES = '     scores = einsum("bktc,bksc->bkts", q, k, preferred_element_type=float32)\n'
 CAPPED_SCORES = SCORES + "+    scores = 2 * jnp.tanh(scores / 2)\n"
 # It takes a query's index for its position, which holds for a whole row and not for a block of one.
 BY_INDEX = SCORES + "+    scores -= jnp.log1p(abs(jnp.tile(jnp.arange(T), H // K)[:, None] - jnp.arange(S)))\n"
