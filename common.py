@@ -1670,7 +1670,13 @@ def _signature(checkpoint: Checkpoint) -> list:
 def check_model(checkpoint: Checkpoint, other_code: bool = False) -> None:
     """Refuse weights that were trained as another model. It starts JAX, so loading leaves it until hosts have met."""
     check_causal(checkpoint.config)
-    if checkpoint.probe and not (other_code or all(map(_agree, checkpoint.probe, _signature(checkpoint)))):
+    if other_code or not checkpoint.folder:
+        return
+    if checkpoint.probe:
+        is_same = all(map(_agree, checkpoint.probe, _signature(checkpoint)))
+    else:
+        is_same = load_tool("earlier_formats", "an older checkpoint").is_same_model(checkpoint)
+    if not is_same:
         raise UserError(
             f"{checkpoint.folder} was trained by other model code: {__file__} turns its weights into other logits. "
             "Open it with the code that trained it or, if you mean this, add --other-code"
@@ -2352,7 +2358,7 @@ class Run(ExitStack):
         if origin and not (self.step or stock.issuperset(map(type, parts))):
             origin = origin._replace(moments={})
         if origin and args.other_code:
-            origin = origin._replace(probe=())
+            origin = origin._replace(folder=None)  # only what was loaded is checked
         self._state, self._origin = make_state(config, devices, origin, args.seed, rates), None  # free its arrays
         self._pending: Fields = {}  # the metrics of a step that has not been waited for
         return self._state
