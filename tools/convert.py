@@ -9,24 +9,29 @@ A mistake in a file raises ValueError. To see what is made of one: ./run.sh conv
 
 import ast
 import csv
-import functools
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from decimal import Decimal
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 _Scalar = str | int | float | Decimal
 _Item = dict[str, Any]  # a record, a turn or a part
-_Records = Iterator[tuple[str, Any]]  # each with its place; a broken one is its ValueError
+_Items = list[_Item]
+_Words = Collection[str]
+_Files = list[Path]
+_Records = Iterator[tuple]  # a place and its record; a broken one is its ValueError
 
 _FORMATS = ".txt .md .jsonl .ndjson .json .csv .tsv .parquet .arrow".split()
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_PROSE = (".txt", ".md")
+_PROSE = {".txt", ".md"}
 _END_OF_TEXT = "<|endoftext|>"
 _PIECE = 1 << 20  # characters after which a text file's document ends, so that memory stays bounded
 _MAX_LINE = 1 << 27  # characters in a line or a CSV field
@@ -34,26 +39,39 @@ _MAX_JSON = 1 << 30  # characters in a .json file, which is read whole
 _MAX_NESTING = 64
 
 
-@functools.cache
+@cache
 def _notice(message: str) -> None:
     print(message, file=sys.stderr)
 
 
 # ---- Folders
 
-_SPLIT = re.compile(r"(?<![^-_.])(auxiliary_train|train|test|dev|e?val(?:id|idation)?)(?:ing)?(?![a-z ])")
+_SPLIT = r"(?s)(.*?)(?<![^-_.])(auxiliary_train|train|test|dev|e?val(?:id|idation)?)(?:ing)?(?![a-z ])(.*)"
 
 
-def find_files(
-    path: Path, split: str | None = None, text_column: str = "", extensions: Sequence[str] = ()
-) -> list[Path]:
+def find_files(path: Path, split: str | None = None, text_column: str = "", extensions: _Words = ()) -> _Files:
     """The data files of a file or a folder, each once. Without `text_column`, those that may hold conversations."""
     endings = tuple("." + name.lstrip("*.") for name in extensions)
     found = _of_split(path, list(_walk(path, set())), split)
+    files = list(filter(_format, found))
     if endings and (path.is_dir() or not _format(path)):
         files = [file for file in found if file.name.lower().endswith(endings)]
-    else:
-        files = _choose(path, found, text_column)
+    elif not text_column:
+        files = [file for file in files if _format(file) not in _PROSE] or files
+    else:  # leave out settings, and the notes beside records; but not if that would lose the data
+        files = [file for file in files if not _is_settings(file, text_column)] or files
+        others = set(found) - set(files)
+        data = [file for file in files if not re.fullmatch(r"(?i)(readme|licen[cs]e|citation)\.(md|txt)", file.name)]
+        if set(map(_format, files)) - _PROSE:
+            files = data
+        lost, kept = _size(*others), _size(*files)
+        if files and others and (lost > kept or not data):
+            raise ValueError(
+                f"{path}: only {kept:,} bytes would be read, such as {files[0].name}, and {lost:,} left out, such as "
+                f"{max(others, key=_size).name}. Name the files to read, as in --extensions .py, or a .json's field "
+                "with --text-column"
+            )
+
     if not files:
         raise ValueError(
             f"found nothing to read in {path}: the formats are {' '.join(_FORMATS)}, also as .gz or .zst. "
@@ -76,21 +94,30 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield path
     elif (real := path.resolve()) not in seen:
         seen.add(real)
-        for entry in _saved_rows(path / "state.json") or sorted(path.iterdir()):
-            if not entry.name.startswith((".", "dataset_dict.json", "dataset_info")):
-                yield from _walk(entry, seen)
+        # `datasets.save_to_disk` lists its files of rows. The rest of its folder is notes and a cache.
+        state = path / "state.json"
+        listing = state.read_text(errors="replace") if state.is_file() else ""
+        for name in re.findall(r'"filename": "([^"/]+\.arrow)"', listing) or sorted(os.listdir(path)):
+            if not name.startswith((".", "dataset_dict.json", "dataset_info")):
+                yield from _walk(path / name, seen)
 
 
-def _saved_rows(state: Path) -> list[Path]:
-    """The files of rows that `datasets.save_to_disk` lists here. The rest of its folder is notes and a cache."""
-    listing = state.read_text(errors="replace") if state.is_file() else ""
-    return list(map(state.with_name, re.findall(r'"filename": "([^"/]+\.arrow)"', listing)))
-
-
-def _of_split(path: Path, files: list[Path], split: str | None) -> list[Path]:
+def _of_split(path: Path, files: _Files, split: str | None) -> _Files:
     """The files of a split. By default, all but those that stand beside a training split as another."""
+    named: list = []  # a file, a place that the other splits of its set share, and a split that its path names
+    for file in files:
+        if _format(file) in ("", ".md"):  # train.py and test.py are no data set, and nor are two pages of a manual
+            continue
+        for entry in (file, *file.parents)[: len(file.parts) - len(path.parts)]:
+            if entry.with_name("dataset_dict.json").exists():
+                named.append((file, entry.parent, entry.name))
+            elif found := re.match(_SPLIT, entry.name.lower()):
+                before, name, after = found.groups()
+                # Prose may just have the word in its title, so there the rest of the name must match too.
+                after = re.sub(r"-of-|\.txt.*|[\W\d_]", "", after) if _format(file) == ".txt" else ""
+                named.append((file, (entry.parent, before, after), "validation" if "val" in name else name))
+
     wanted = split or "train"
-    named = [(file, place, name) for file in files for place, name in _split_names(file, path)]
     places = {place for _, place, name in named if wanted in name}
     others = {file: name for file, place, name in named if place in places and wanted not in name}
     if split and not (files := [file for file, _, name in named if split in name]):
@@ -100,41 +127,8 @@ def _of_split(path: Path, files: list[Path], split: str | None) -> list[Path]:
     return [file for file in files if file not in others]
 
 
-def _split_names(file: Path, top: Path) -> Iterator[tuple[Any, str]]:
-    """Each split that a file's name or its folders name, with a place that the other splits of its set share."""
-    kind = _format(file)
-    if kind in ("", ".md"):  # train.py and test.py are no data set, and nor are two pages of a manual
-        return
-    for entry in (file, *file.parents)[: len(file.parts) - len(top.parts)]:
-        if entry.with_name("dataset_dict.json").exists():
-            yield entry.parent, entry.name
-        elif found := _SPLIT.search(name := entry.name.lower()):
-            # Prose may just have the word in its title, so there the rest of the name must match too.
-            after = re.sub(r"-of-|\.txt.*|[\W\d_]", "", name[found.end() :]) if kind == ".txt" else ""
-            yield (entry.parent, name[: found.start()], after), "validation" if "val" in found[1] else found[1]
-
-
-def _choose(path: Path, found: list[Path], column: str) -> list[Path]:
-    """Leave out other formats, settings, and the notes beside records; but not if that would lose the data."""
-    files = list(filter(_format, found))
-    if not column:
-        return [file for file in files if _format(file) not in _PROSE] or files
-    files = [file for file in files if not _is_settings(file, column)] or files
-    others = sorted(set(found) - set(files), key=_size)
-    data = [file for file in files if not re.fullmatch(r"(?i)(readme|licen[cs]e|citation)\.(md|txt)", file.name)]
-    if set(map(_format, files)).difference(_PROSE):
-        files = data
-    lost, kept = sum(map(_size, others)), sum(map(_size, files))
-    if files and others and (lost > kept or not data):
-        raise ValueError(
-            f"{path}: only {kept:,} bytes would be read, such as {files[0].name}, and {lost:,} left out, such as "
-            f"{others[-1].name}. Name the files to read, as in --extensions .py, or a .json's field with --text-column"
-        )
-    return files
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.exists() else 0  # a link may be broken
+def _size(*files: Path) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())  # a link may be broken
 
 
 def _is_settings(file: Path, column: str) -> bool:
@@ -142,45 +136,42 @@ def _is_settings(file: Path, column: str) -> bool:
     if _format(file) != ".json":
         return False
     with _open_text(file) as text:
-        start = text.read(_PIECE).lstrip().lower()
-    return start.startswith("{") and not re.search(rf'"\s*{re.escape(column)}\s*"\s*:', start)
+        return bool(re.match(rf'(?is)\s*\{{(?!.*"\s*{re.escape(column)}\s*"\s*:)', text.read(_PIECE)))
 
 
 # ---- Formats
 
 
-def _records(file: Path, columns: Collection[str], separator: str = _END_OF_TEXT) -> _Records:
+def _records(file: Path, columns: _Words, separator: str = _END_OF_TEXT) -> _Records:
     """A file's records as they were written. Of Parquet and Arrow only `columns` are read, if any are given."""
-    match _format(file):
-        case ".jsonl" | ".ndjson":
-            records = _jsonl_records(file)
-        case ".json":
-            records = _json_records(file, columns)
-        case ".csv" | ".tsv":
-            records = _table_records(file)
-        case ".parquet" | ".arrow":
-            records = _arrow_records(file, columns)
-        case _:
-            records = _text_records(file, separator)
     try:
-        for place, record in records:
-            yield f"{file}, {place}", record
+        match _format(file):
+            case ".jsonl" | ".ndjson":
+                yield from _jsonl_records(file)
+            case ".json":
+                yield from _json_records(file, columns or _NAMES)
+            case ".csv" | ".tsv":
+                yield from _table_records(file)
+            case ".parquet" | ".arrow":
+                yield from _arrow_records(file, columns)
+            case _:
+                yield from _text_records(file, separator)
     except (OSError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot read {file}: {error}") from None
 
 
 def _open(file: Path) -> Any:
     if codec := _CODECS.get(file.suffix.lower()):
-        import pyarrow as pa
+        import pyarrow
 
-        return io.BufferedReader(pa.CompressedInputStream(str(file), codec))
+        return io.BufferedReader(pyarrow.input_stream(file, codec))
     return file.open("rb")
 
 
 def _open_text(file: Path) -> Any:
     """UTF-8, -16 or -32, with any line ending. Bad bytes survive until `_checked` can name their line."""
     opened = _open(file)
-    return io.TextIOWrapper(opened, json.detect_encoding(opened.peek(4)[:4]), "surrogateescape")
+    return io.TextIOWrapper(opened, json.detect_encoding(opened.peek()), "surrogateescape")
 
 
 def _checked(text: str, line: int, limit: int) -> str:
@@ -201,18 +192,18 @@ def _lines(file: Path) -> Iterator[str]:
 def _text_records(file: Path, separator: str) -> _Records:
     """Text in pieces, none of which ends within a separator, or within a document that is shorter than a piece."""
     line, rest = 1, ""
-    beginnings = [marker[:size] for marker in (separator, _END_OF_TEXT) for size in range(len(marker))]
+    beginnings = ["", *accumulate(separator), *accumulate(_END_OF_TEXT)]
     with _open_text(file) as text:
         while piece := text.read(_PIECE) + text.readline(_PIECE):
             if len(rest) >= _PIECE:
-                cut = len(rest) - max(map(len, filter(rest.endswith, beginnings)))
-                yield f"line {line}", rest[:cut]
-                rest = rest[cut:]
+                tail = max(filter(rest.endswith, beginnings), key=len)
+                yield f"{file}, line {line}", rest.removesuffix(tail)
+                rest = tail
             rest += _checked(piece, line, _MAX_LINE)
             whole, _, rest = rest.replace(_END_OF_TEXT, separator).rpartition(separator)
-            yield f"line {line}", whole
+            yield f"{file}, line {line}", whole
             line += piece.count("\n")
-    yield f"line {line}", rest
+    yield f"{file}, line {line}", rest
 
 
 class _Number(float):
@@ -235,10 +226,10 @@ def _jsonl_records(file: Path) -> _Records:
                     f"not valid JSON ({str(error).replace('line 1 ', '')}). JSONL has one value on each line; "
                     "if one spans several lines, name the file .json"
                 )
-            yield f"line {number}", record
+            yield f"{file}, line {number}", record
 
 
-def _json_records(file: Path, columns: Collection[str]) -> _Records:
+def _json_records(file: Path, columns: _Words) -> _Records:
     """The elements of an array, or else one value after another. An array of turns is one record."""
     with _open_text(file) as opened:
         text = _checked(opened.read(_MAX_JSON + 1), 1, _MAX_JSON)
@@ -249,22 +240,15 @@ def _json_records(file: Path, columns: Collection[str]) -> _Records:
     match records:
         case [list(items)] if _is_records(items) or not _is_list_of(items, dict):
             records = items
-        case [dict(whole)] if wrapped := _wrapped(whole, columns or _NAMES):
-            _notice(f"{file}: reading the list {wrapped!r} as its records, and no other key")
-            records = whole[wrapped]
-    yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
-
-
-def _wrapped(whole: _Item, columns: Collection[str]) -> str | None:
-    """The key of an object's one list of records, unless the object is a record itself."""
-    match [key for key in whole if _is_records(whole[key])]:
-        case [key]:
-            own = _lower(whole).keys() & columns
+        case [dict(whole)] if len(lists := [key for key in whole if _is_records(whole[key])]) == 1:
+            key, own = lists[0], _lower(whole).keys() & columns
             if _first(_lower(whole[key][0]), _TURNS):  # so it is no list of turns, whatever it is called
-                own.discard(key.lower())
-            if own <= {"system", "label"}:
-                return key
-    return None
+                own.discard(_folded(key))
+            if own <= {"system", "label"}:  # the object wraps its one list of records, and is no record itself
+                _notice(f"{file}: reading the list {key!r} as its records, and no other key")
+                records = whole[key]
+    for number, record in enumerate(records, 1):
+        yield f"{file}, record {number}", record
 
 
 class _Cell(str):
@@ -278,21 +262,21 @@ def _table_records(file: Path) -> _Records:
     if named := re.match(r"(?i)sep=(.)", header):  # Excel's way to name it
         delimiter = named[1]
     csv.field_size_limit(_MAX_LINE)
-    read = functools.partial(csv.reader, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     reader = read(_lines(file))
     if delimiter == "\t":  # many programs write tabs with no quoting at all
         try:
-            sum(map(len, read(_lines(file))))
+            for _ in read(_lines(file)):
+                pass
         except csv.Error:
             _notice(f"{file}: its quotation marks do not enclose whole fields, so they are read as text")
             reader = read(_lines(file), quoting=csv.QUOTE_NONE)
 
     rule = f"a field that holds {delimiter!r} or a quotation mark goes in quotes, with its own quotes doubled"
-    names: list[str] = []
     headings, line = None, 1
     try:
         for cells in reader:
-            said = sorted(filter(None, (cell.strip().lower() for cell in cells)))
+            said = sorted(filter(None, map(_folded, cells)))
             if said in ([], ["sep="]):
                 pass
             elif headings in (None, said):
@@ -303,38 +287,37 @@ def _table_records(file: Path) -> _Records:
                 headings, names = said, [name.strip() or f"column {at}" for at, name in enumerate(cells, 1)]
             elif len(cells) < len(names) or any(cells[len(names) :]):
                 fault = f"{len(cells)} fields under {len(names)} headings (the first line is taken for the header)"
-                yield f"line {line}", ValueError(f"{fault}; {rule}")
+                yield f"{file}, line {line}", ValueError(f"{fault}; {rule}")
             elif delimiter == "\t" and any("\n" in cell and ("\t" in cell or len(cells) == 1) for cell in cells):
                 raise csv.Error("a quotation mark seems to join several rows into one (JSONL leaves no doubt)")
             else:
-                yield f"line {line}", dict(zip(names, map(_Cell, cells), strict=False))
+                yield f"{file}, line {line}", dict(zip(names, map(_Cell, cells), strict=False))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; {rule}") from None
 
 
-def _arrow_records(file: Path, columns: Collection[str]) -> _Records:
+def _arrow_records(file: Path, columns: _Words) -> _Records:
     """Columns that are not wanted, such as pictures, are not read, and hold `...`."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    from pyarrow import ipc, parquet
 
     with _open(file) as opened:
         source = opened if opened.seekable() else io.BufferedReader(io.BytesIO(opened.read()))
         if is_parquet := _format(file) == ".parquet":
-            table = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
+            table = parquet.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
         elif source.peek().startswith(b"ARROW1"):
-            table = pa.ipc.open_file(source)
+            table = ipc.open_file(source)
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
-            batches = table = pa.ipc.open_stream(source)
+            batches = table = ipc.open_stream(source)
         names = (table.schema_arrow if is_parquet else table.schema).names
-        used = [name for name in names if not columns or name.strip().lower() in columns]
+        used = [name for name in names if not columns or _folded(name) in columns]
         if is_parquet:
             batches = table.iter_batches(1024, columns=used)
         arrays = (batch.select(used).to_struct_array() for batch in batches)
         rows = (_with_json(row, array.type) for array in arrays for row in array.to_pylist())
         for number, row in enumerate(rows, 1):
-            yield f"row {number}", dict.fromkeys(names, ...) | row
+            yield f"{file}, row {number}", dict.fromkeys(names, ...) | row
 
 
 def _with_json(value: Any, kind: Any) -> Any:
@@ -371,8 +354,12 @@ def _tidy(value: Any, depth: int = 0) -> Any:
     return value if value == value else None  # NaN is how pandas writes a gap
 
 
+def _folded(word: Any) -> str:
+    return str(word).strip().lower()
+
+
 def _lower(item: _Item, is_record: bool = False) -> _Item:
-    lowered = {str(key).strip().lower(): value for key, value in item.items()}
+    lowered = {_folded(key): value for key, value in item.items()}
     if len(lowered) < len(item) and (is_record or _role(lowered)):
         raise ValueError("two keys differ only in letter case")
     return lowered
@@ -392,12 +379,12 @@ def _is_list_of(value: Any, kind: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
-def _first(item: _Item, names: Collection[str]) -> Any:
+def _first(item: _Item, names: _Words) -> Any:
     """The first of these fields that holds something, if any does."""
-    return next((name for name in names if name in item and not _is_blank(item[name])), None)
+    return next((name for name in names if not _is_blank(item.get(name))), None)
 
 
-def _take(item: _Item, names: Collection[str]) -> Any:
+def _take(item: _Item, names: _Words) -> Any:
     return item.pop(_first(item, names), None)
 
 
@@ -419,7 +406,7 @@ def _literal(text: str) -> Any:
     except (ValueError, RecursionError):
         try:
             value = json.loads(json.dumps(ast.literal_eval(text.strip())))
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        except Exception:  # it has five kinds for bad text, which share no other base
             return None
     match value:
         case [str()] if re.search(r"""[^\\]['"]\s+['"]""", text):
@@ -477,7 +464,6 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "u
 _ROLES |= dict.fromkeys("assistant gpt model bot".split(), "assistant")
 _A_ROLE = r"""\{.*?\b(role|from)['"]\s*:\s*['"]"""
 _PRINTED_TURNS = re.compile(rf"(?is)\s*(\[\s*{_A_ROLE}({'|'.join(_ROLES)})|{_A_ROLE}(assistant|gpt))\b")  # or one reply
-_NO_REPLY = "(none)"
 
 
 class _Miscounted(ValueError):
@@ -485,13 +471,13 @@ class _Miscounted(ValueError):
 
 
 def conversations(
-    files: Sequence[Path],
-    fields: Sequence[str] = (),
+    files: _Files,
+    fields: _Words = (),
     skip_bad: bool = False,
     limit: int | None = None,
     prompts_only: bool = False,
     first_place: int = 0,
-) -> list[_Item]:
+) -> _Items:
     """The first `limit` conversations, as plain records. `fields` are the words of --fields.
 
     Their messages are perhaps a system turn, and then user and assistant in turn, up to a reply that is trained. With
@@ -500,8 +486,8 @@ def conversations(
     """
     roles, source = _parse_fields(fields), os.path.commonpath(files)
     unseen = set().union(*roles.values())  # the columns of --fields that no record has had yet
-    columns = _NAMES.union(unseen, *(name.split(".") for name in unseen))
-    columns.difference_update(roles["ignore"])
+    ignored = set(roles["ignore"])
+    columns = _NAMES.union(unseen, *(name.split(".") for name in unseen)) - ignored
     rows, problems, marked = [], [], 0
     for where, written in (found for file in files for found in _records(file, () if prompts_only else columns)):
         try:
@@ -519,7 +505,7 @@ def conversations(
             continue
         rows.append(record)
         if prompts_only:
-            record["messages"][-1]["content"] = _NO_REPLY
+            record["messages"][-1]["content"] = "(none)"
             record.update(row=written if isinstance(written, dict) else {"messages": written}, where=where)
         else:
             _note_unused(row, f"of {source}; --fields can put it to use")
@@ -530,7 +516,7 @@ def conversations(
     if problems and not (rows and skip_bad):
         cure = f". {len(problems):,} record(s) are bad and {len(rows):,} good; --skip-bad leaves out the bad"
         raise ValueError(problems[0] + (cure if rows else ""))
-    if missing := unseen.difference(roles["ignore"]):
+    if missing := unseen - ignored:
         raise ValueError(f"--fields names {min(missing)!r}, but no record of {source} has it; check its spelling")
     if unseen:  # another source may have it
         _notice(f"{source} has no {min(unseen)!r} for --fields to ignore")
@@ -543,15 +529,15 @@ def conversations(
     return rows[:limit]
 
 
-def _parse_fields(words: Sequence[str]) -> _Item:
+def _parse_fields(words: _Words) -> _Item:
     """The columns for each role."""
-    roles: _Item = {"ignore": []}
+    roles = defaultdict(list)
     role = ""
     for word in filter(None, ",".join(words).lower().split(",")):
         role, column = map(str.strip, word.split("=", 1) if "=" in word else (role, word))
         if role not in _REPLACED or not column:
             raise ValueError(f"--fields takes system=, prompt=, answer= or ignore=, and columns; not {word!r}")
-        roles.setdefault(role, []).append(column)
+        roles[role].append(column)
     return roles
 
 
@@ -564,10 +550,10 @@ def _row(written: Any, roles: _Item, prompts_only: bool, unseen: set[str]) -> _I
         row = {"messages": row}
     if not isinstance(row, dict):
         raise ValueError("a conversation needs more than plain text. A table that was saved as .txt is named .tsv")
-    found = {name: _pluck(row, name) for name in set().union(*roles.values())}
-    unseen -= {name for name in found if found[name] is not None}
+    found = {name: value for name in set().union(*roles.values()) if (value := _pluck(row, name)) is not None}
+    unseen -= set(found)
     for role, names in roles.items():
-        values = [found[name] for name in names if found[name] is not None]
+        values = [found[name] for name in names if name in found]
         if not values and role in ("prompt", "answer"):
             raise ValueError(f"--fields names {names[0]!r} as the {role}, but it is null or missing")
         if usual := _REPLACED[role]:
@@ -575,7 +561,7 @@ def _row(written: Any, roles: _Item, prompts_only: bool, unseen: set[str]) -> _I
             texts = (_as_text(value, f"the {role}") for value in values if not _is_blank(value))
             row[usual[0]] = values[0] if len(values) == 1 else "\n\n".join(texts)
     if prompts_only:  # the reward may use these as it likes
-        return {key: row[key] for key in row if key not in (*_ANSWERS, "label")} | {"answer": _NO_REPLY}
+        return {key: row[key] for key in row if key not in (*_ANSWERS, "label")} | {"answer": "(none)"}
     if not row.keys() & _ANSWERS and (truth := _pluck(row, "reward_model.ground_truth")) is not None:
         row["answer"] = truth  # verl's layout
     return row
@@ -590,7 +576,7 @@ def _note_unused(item: _Item, place: str) -> None:
 def _conversation(row: _Item, first_place: int) -> _Item | None:
     """None if there is nothing to train on."""
     _read_printed(row)
-    if not row.keys() & {"completion", *_TURNS} and str(row.get("label")).strip().lower() == "false":
+    if not row.keys() & {"completion", *_TURNS} and _folded(row.get("label")) == "false":
         raise ValueError(
             "a label of False may mean 'do not train', or be a fact about the row. To train on every row, give "
             "--fields ignore=label or answer=label; to leave out such rows, name the column train"
@@ -603,7 +589,8 @@ def _conversation(row: _Item, first_place: int) -> _Item | None:
     turns = _from_pairs(history) + _exchange(row, first_place)
     if _role(turns[0]) != "system" and (system := _take(row, _SYSTEMS)):
         turns.insert(0, _turn("system", system.get("parts", system) if isinstance(system, dict) else system))
-    if not (messages := _messages(turns)):
+    messages = _messages(turns)
+    if not messages:
         return None
 
     # An answer that is left beside the reply is what RL and evaluation grade against.
@@ -644,18 +631,19 @@ def _is_trained(item: _Item, name: str) -> bool:
         )
     allowed = True
     for key in item.keys() & _MARKS:
-        if isinstance(item[key], list) and 0 in item[key] and key != "label":
+        mark = item[key]
+        if isinstance(mark, list) and 0 in mark and key != "label":
             raise ValueError(f"{name} has a list in {key}; put each mark on its turn, or give --fields ignore={key}")
         # A label of 0 names a class, except in KTO's files, and a loss of 0 is a score.
         takes_numbers = key != "loss" and (key != "label" or "completion" in item)
-        said = str(item[key]).strip().lower().removesuffix(".0")
+        said = _folded(mark).removesuffix(".0")
         if said in ("true", "false") or (takes_numbers and said in ("0", "1")):
             allowed &= (said in ("true", "1")) != (key == "masked")
             del item[key]
     return allowed
 
 
-def _exchange(row: _Item, first_place: int) -> list[Any]:
+def _exchange(row: _Item, first_place: int) -> list:
     """A record's turns, still as they were written."""
     prompt, key = _first(row, _PROMPTS), _first(row, _ANSWERS)
     if turns := _take(row, [name for name in _TURNS if isinstance(row.get(name), list)]):
@@ -672,7 +660,7 @@ def _exchange(row: _Item, first_place: int) -> list[Any]:
     elif isinstance(row[prompt], list):
         turns = row.pop(prompt)
     else:
-        turns = [_turn("user", _with_options(_question(row, prompt), row, key, first_place))]
+        turns = [_turn("user", _question(row, prompt, key, first_place))]
 
     reply = row.pop(key)
     if _is_list_of(reply, _Scalar):  # any is right, and the first is trained
@@ -682,23 +670,19 @@ def _exchange(row: _Item, first_place: int) -> list[Any]:
     return [*turns, reply if isinstance(reply, dict) else _turn("assistant", _as_text(reply, "the answer"))]
 
 
-def _question(row: _Item, prompt: str) -> str:
-    """The prompt, with its passage before it and its input after it."""
+def _question(row: _Item, prompt: str, key: str, first_place: int) -> str:
+    """The prompt with its passage, input and options. If the answer names an option, the row gets that letter."""
     question = _as_text(row.pop(prompt), "the question")
-    while key := _first(row, [*_PASSAGES, "input"]):
-        text = row.pop(key)
+    while name := _first(row, [*_PASSAGES, "input"]):
+        text = row.pop(name)
         if _is_list_of(text, str):
             text = "\n\n".join(text)
-        text = _as_text(text, f"{key}, which joins the prompt unless you give --fields ignore={key},")
+        text = _as_text(text, f"{name}, which joins the prompt unless you give --fields ignore={name},")
         is_repeated = text == question or (len(text) > 20 and text in question)  # a short one may be there by chance
-        if not is_repeated or (prompt, key) == ("instruction", "input"):
-            _notice(f"{key!r} is joined to the prompt")
-            question = f"{question}\n\n{text}" if key == "input" else f"{text}\n\n{question}"
-    return question
+        if not is_repeated or (prompt, name) == ("instruction", "input"):
+            _notice(f"{name!r} is joined to the prompt")
+            question = f"{question}\n\n{text}" if name == "input" else f"{text}\n\n{question}"
 
-
-def _with_options(question: str, row: _Item, key: str, first_place: int) -> str:
-    """The question with its options. If the answer names one of them, the row gets that letter, and its letters."""
     match _take(row, _OPTIONS):
         case None:
             return question
@@ -742,26 +726,28 @@ def _letter(answer: Any, options: _Item, first_place: int) -> str | None:
     return letter
 
 
-def _messages(turns: list[Any]) -> list[_Item]:
+def _messages(turns: list) -> _Items:
     """Strict turns, which are all that the model knows, up to the last one that teaches something."""
-    roles: list[str] = []
-    contents: list[list[_Item]] = []
+    roles: list = []
+    contents = []
     for number, turn in enumerate(turns, 1):
-        if not (role := _role(turn)):
+        role = _role(turn)
+        if not role:
             raise ValueError(f"message {number} needs the role system, user or assistant, but is {turn!r:.60}")
         has_begun = roles not in ([], ["system"])
         if role == "system" and has_begun:
             role = "user"
-        if not (parts := _parts(turn, role, f"message {number}")):
+        parts = _parts(turn, role, f"message {number}")
+        if not parts:
             if has_begun or role == "assistant":
                 raise ValueError(f"the content of message {number} must be some text")
             continue
-        if roles[-1:] == [role]:
-            _notice("turns that run on from the same side are joined")  # as in the server
-            contents[-1] += [parts[0] | {"type": "text", "text": "\n\n"}, *parts]
-        else:
+        if roles[-1:] != [role]:
             roles.append(role)
             contents.append(parts)
+        else:
+            _notice("turns that run on from the same side are joined")  # as in the server
+            contents[-1] += [parts[0] | {"type": "text", "text": "\n\n"}, *parts]
     for role in ("user", "assistant"):
         if role not in roles:
             raise ValueError(f"the {role} never speaks, so there is nothing to learn")
@@ -771,26 +757,26 @@ def _messages(turns: list[Any]) -> list[_Item]:
         _notice("an opening greeting answers an empty question")
         messages.insert(first, _turn("user", ""))
     while roles:
-        role, parts = roles.pop(), contents.pop()
-        if role == "assistant" and any("train" not in part for part in parts):
+        parts = contents.pop()
+        if roles.pop() == "assistant" and any("train" not in part for part in parts):
             return messages
         _notice("turns after the last reply that is trained are dropped")
         messages.pop()
     return []
 
 
-def _parts(turn: _Item, role: str, name: str) -> list[_Item]:
-    kinds = ("text", "python", "python_output") if role == "assistant" else ("text",)
+def _parts(turn: _Item, role: str, name: str) -> _Items:
+    kinds = ["text", "python", "python_output"] if role == "assistant" else ["text"]
     is_trained = _is_trained(turn, name)
     _take(turn, ["role", "from"])
     content = _take(turn, ["content", "value", "parts", "text"])
     _note_unused(turn, "of a turn")
     if content is None:
         return []
-    parts: list[Any] = []
+    parts: list = []
     for given in content if isinstance(content, list) else [_as_text(content, f"the content of {name}")]:
         part = given if isinstance(given, dict) else {"text": given}
-        kind, text = str(part.pop("type", "text")).lower(), part.pop("text", None)
+        kind, text = _folded(part.pop("type", "text")), part.pop("text", None)
         if kind not in kinds or not isinstance(text, str):
             raise ValueError(f"each part of {name} needs a text and a type among: {', '.join(kinds)}")
         parts.append({"type": kind, "text": text})
@@ -805,22 +791,22 @@ def _turn(role: str, content: Any) -> _Item:
 
 
 def _role(turn: Any) -> str:
-    name = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    return _ROLES.get(str(name).strip().lower(), "")
+    name = isinstance(turn, dict) and turn.get("role", turn.get("from"))
+    return _ROLES.get(_folded(name), "")
 
 
 def _is_records(value: Any) -> bool:
     return _is_list_of(value, dict) and not _role(_lower(value[0]))
 
 
-def _content(parts: list[_Item]) -> str | list[_Item]:
+def _content(parts: _Items) -> str | _Items:
     """A string if it is all text to train on."""
     if any(part["type"] != "text" or "train" in part for part in parts):
         return parts
     return _as_text("".join(part["text"] for part in parts), "the content of each message")
 
 
-def _from_pairs(items: list[Any]) -> list[Any]:
+def _from_pairs(items: list) -> list:
     """Turns, where an item may hold both a prompt and its reply, or be a role and its text."""
     if all(_is_list_of(item, str) and len(item) == 2 for item in items):
         if all(first.lower() in _ROLES for first, _ in items):

@@ -6,7 +6,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -16,15 +15,15 @@ import common
 
 
 @common.stage
-def main(argv: Sequence[str]) -> None:
+def main(argv: common.Words) -> None:
     parser = common.Parser(__doc__)
     parser.add_argument("file", type=common.parse_source, help="a file or a folder, as NAME[:SPLIT][:FIRST_N]")
     parser.flag("--out", Path, None, "the new .jsonl file", required=True)
     parser.flag("--text-column", str.lower, "", "read documents from this field, such as text, and not conversations")
     common.add_fields_flag(parser)
     args = parser.parse_args(argv)
-    source, column = args.file, args.text_column
-    if args.out.suffix != ".jsonl" or args.out.exists():
+    source, column, out = args.file, args.text_column, args.out
+    if out.suffix != ".jsonl" or out.exists():
         parser.error("--out must be a .jsonl file that does not exist yet")
     if source.name in (*common.task_names(), "demo", "climbmix") or source.split == "heldout":
         parser.error("only your own files are converted; sft.py --preview 5 shows a named task, or what is held out")
@@ -36,10 +35,10 @@ def main(argv: Sequence[str]) -> None:
             records = list(islice(documents, source.limit))
         else:
             records = convert.conversations(files, args.fields, args.skip_bad, source.limit)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with common.write_atomically(args.out) as file:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with common.write_atomically(out) as file:
         file.writelines(f"{json.dumps(record, ensure_ascii=False)}\n".encode() for record in records)
-    common.log(f"wrote {len(records):,} records to {args.out}")
+    common.log(f"wrote {len(records):,} records to {out}")
 
 
 if __name__ == "__main__":
