@@ -2082,7 +2082,7 @@ def check_weights(config: Config, weights: Fields, name: object = "the weights")
     for key in expected | weights:
         wanted, found = (arrays[key].shape if key in arrays else "absent" for arrays in (expected, weights))
         if wanted != found:
-            raise UserError(f"{name} came from other model code or another config: {key} is {found}, and not {wanted}")
+            raise _OtherShapes(f"{name} came from other model code or config: {key} is {found}, and not {wanted}")
 
 
 # A save writes NAME.new for each file, the marker last, and then renames them. Once the new marker is there, the new
@@ -2228,7 +2228,7 @@ def load_checkpoint(folder: Path | str, moments: bool = False) -> Checkpoint:
             raise
         except Exception as error:  # zipfile and msgpack raise many kinds
             log(f"{candidate} is damaged: {error!r}")
-            problem = f"{folder} holds no sound checkpoint; copy it again"
+            problem = f"{folder} holds no checkpoint that can be read; try again, copy it again, or remove it"
         else:
             run = checkpoint.run
             if candidate != folder and run["step"] not in (run["steps"], _model_step(folder)):
@@ -2322,7 +2322,8 @@ class Run(ExitStack):
         with ExitStack() as lock:  # which is let go if the run ends here
             if is_first_host():
                 lock.enter_context(lock_folder(out))
-            with suppress(UserError) if args.overwrite else nullcontext():  # what cannot be read is replaced
+            # Weights of other shapes are other work. A failure to read is not, as it may pass.
+            with suppress(_OtherShapes) if args.overwrite else nullcontext():
                 if is_checkpoint(out):
                     self._take_up(load_checkpoint(out, moments=True))
             self.push(lock.pop_all())
@@ -2547,7 +2548,8 @@ class Run(ExitStack):
 # 13. Conversations
 # ======================================================================================================================
 
-# tools/tasks.py turns a name into plain records, and tools/convert.py a user's file. Plain JSONL needs neither.
+# tools/tasks.py turns a name into plain records, and tools/convert.py a user's file. Without that tool,
+# `_plain_records` reads plain JSONL.
 
 
 class Source(NamedTuple):
@@ -2918,6 +2920,10 @@ class UserError(Exception):
     """Something the user can put right. Its message names the cause and the cure."""
 
 
+class _OtherShapes(UserError):
+    """A checkpoint's weights are not those of this code's model."""
+
+
 def log(message: str) -> None:
     """Print a notice, once however many hosts there are. Standard output is kept for results."""
     if is_first_host():
@@ -3132,6 +3138,8 @@ def training_parser(description: Any, eval_every: int) -> Parser:
     for name in Rates._fields:
         parser.flag(f"--{name.replace('_', '-')}", at_least(0, float), None, "before scaling (default: the stage's)")
     parser.flag("--seed", at_least(0), 0, "for weights, data order and sampling")
+    # In the recipe, since the best model is chosen by comparing validations.
+    parser.flag("--eval-tokens", count, None, "tokens for bits per byte (default: 5 x the context squared)")
 
     # The rest may change when a run resumes.
     flag, switch = partial(parser.flag, recipe=False), partial(parser.switch, recipe=False)
@@ -3146,7 +3154,6 @@ def training_parser(description: Any, eval_every: int) -> Parser:
     flag("--matmul", str, None, "eight-bit matmuls in the layers, for Ada, Hopper and later", choices=["fp8"])
     switch("--plain-xla", "on a GPU, compile with XLA's own defaults")
     flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
-    flag("--eval-tokens", count, None, "tokens for bits per byte (default: 5 x the context squared)")
     flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
     flag("--snapshot-every", at_least(0), 0, "steps between checkpoints that are kept for good; 0 for none")
     flag("--save-minutes", at_least(0, float), 10.0, "minutes between checkpoints")
@@ -3198,7 +3205,7 @@ def with_data(args: Namespace, mixture: str, validation: str) -> Namespace:
     if not args.data:
         args.data, args.val_data = mixture.split(), args.val_data or validation.split()
     if getattr(args, "fit_data", False) is None:
-        args.fit_data = not any(is_named(parse_source(text)) for text in args.data)
+        args.fit_data = not all(map(is_named, map(parse_source, args.data)))
     return args
 
 

@@ -64,7 +64,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser = common.tuning_parser(__doc__, MIXTURE, eval_every=200)
     parser.flag("--init-lr-frac", common.at_least(0, float), 0.8, "multiplies every learning rate")
     parser.flag("--total-batch-size", common.at_least(1), None, "tokens in a step (default: as in pretraining)")
-    about = "three epochs and 100 steps at least, or else one epoch (default: if --data are all files of yours)"
+    about = "three epochs and 100 steps at least, or else one epoch (default: if --data has a file of yours)"
     parser.add_argument("--fit-data", action=argparse.BooleanOptionalAction, help=about)
     return common.with_data(parser.parse_args(argv), MIXTURE, VALIDATION)
 

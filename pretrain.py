@@ -185,8 +185,8 @@ def open_sources(texts: Sequence[str], parent: Checkpoint | None = None) -> Sour
 
 
 def _epoch(sources: Sources) -> float:
-    """The tokens in which the mixture goes once through each of its sources."""
-    return max((source.corpus.size / source.share for source in sources), default=math.inf)
+    """The tokens in which the mixture goes once through the source that it repeats most."""
+    return min((source.corpus.size / source.share for source in sources), default=math.inf)
 
 
 def _tokens_read(parent: Checkpoint | None) -> Counter[str]:

@@ -211,11 +211,15 @@ def _shape(
 
 
 def _as_taught(sources: list[str], taught: dict) -> tuple[list[str], list[str], common.Reading]:
-    """For --keep taught: a name counts only if the parent was taught it, and the parent's own files are added."""
+    """For --keep taught: a name counts only if the parent was taught it, and the parent's files join those given."""
     names = {parse_source(text).name for text in taught["data"]}
-    sources = [text for text in sources if parse_source(text).name in names]
+    sources = [text for text in sources if (source := parse_source(text)).name in names or not common.is_named(source)]
     files = [text for text in taught["data"] if not common.is_named(parse_source(text))]
-    return sources + files, taught["val_data"] if files else [], common.Reading(taught["fields"], taught["skip_bad"])
+    return (
+        list(dict.fromkeys(sources + files)),
+        taught["val_data"] if files else [],
+        common.Reading(taught["fields"], taught["skip_bad"]),
+    )
 
 
 # ---- A reward of the user's

@@ -21,13 +21,14 @@ RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
 def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     reading = common.Reading(args.fields, args.skip_bad)
-    parent, recipe = common.open_inputs(args, reading)
-    config, tokenizer, base = parent[:3]
+    parent, recipe = common.open_inputs(args, reading)  # --preview and --download-only end here
+    config, tokenizer, base = parent[:3]  # `base` is pretraining's batch size and rates
     devices = common.training_devices(args, config.head_dim)
+    # New answers are learned only at pretraining's rates. The usual mixture needs just a polish.
     rates = common.given_rates(args, base.rates if args.fit_data else RATES.suited_to(config))
     peak, rows = common.tuning_peak(args.lr_frac, base.total_batch_size), args.examples_per_step
 
-    with common.Run(args, "sft", parent, recipe) as run:
+    with common.Run(args, "sft", parent, recipe) as run:  # a run that has finished before ends here
         # The data are drawn with another seed than in midtraining, so that generated problems are new ones.
         train, val = common.load_mixture(args.data, args.val_data, tokenizer, args.seed + 1, reading)
         examples = common.render_all(train, tokenizer, config.context, "training")
@@ -43,6 +44,7 @@ def main(argv: Sequence[str]) -> None:
         lengths = common.choose_lengths(devices, layout, [len(x.tokens) - 1 for x in examples], steps * rows)
         common.log(f"data: {steps / epoch:.2f} epochs; rows are padded to one of {lengths}")
 
+        # `taught` is for rl.py --keep taught and core_eval.py --tasks heldout.
         state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
         train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         for step in run.steps():
@@ -51,10 +53,11 @@ def main(argv: Sequence[str]) -> None:
             drawn = [[example] for example in common.draw(examples, rows, step, args.seed)]
             batch = common.make_batch(devices, drawn, layout.shape)
             state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / run.length)))
-            run.record(state, metrics)
+            run.record(state, metrics)  # logs the step, and saves when it is time and at the last
         model = run.model(state)
         run.note(val_bpb=common.bits_per_byte(model, val_rows, layout, lengths))
         run.note(samples=common.samples(model, val))
+    # Leaving `with` chose the model to hand on, the last or the best, and wrote summary.json.
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:
@@ -64,11 +67,11 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser.flag("--init-lr-frac", common.at_least(0, float), None, "multiplies every learning rate")
     about = (
         "two epochs and 100 steps at least, at half of pretraining's rates; or else one gentle epoch, at an "
-        "--init-lr-frac of 0.02 (default: if --data are all files of yours)"
+        "--init-lr-frac of 0.02 (default: if --data has a file of yours)"
     )
     parser.add_argument("--fit-data", action=argparse.BooleanOptionalAction, help=about)
     args = common.with_data(parser.parse_args(argv), MIXTURE, VALIDATION)
-    # What is fitted has names of its own, since stored runs hold the flags' plain defaults.
+    # The stage reads `epochs` and `lr_frac`. The two flags keep their plain defaults, as in stored runs.
     args.epochs, args.lr_frac = args.num_epochs or (None if args.fit_data else 1), args.init_lr_frac
     args.num_epochs = args.num_epochs or 1
     if args.init_lr_frac is None:

@@ -1,5 +1,6 @@
 """Whole runs: stopping and resuming, replacing work, overfitting, and other devices and hosts."""
 
+import errno
 import json
 import os
 import shutil
@@ -499,3 +500,16 @@ def test_a_host_that_dies_ends_the_other(runs, tiny_tokens, tmp_path):
     hosts[1].kill()
     finish(hosts[1:], status=-9)
     finish(hosts[:1], status=1)
+
+
+def test_overwrite_keeps_a_run_that_cannot_be_read_for_now(tiny_tokens, tiny_base, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    shutil.copytree(tiny_base, tmp_path / "run")
+    before = common.load_checkpoint(tmp_path / "run").fingerprint
+    flags = ["--data", tiny_tokens, *support.TINY, "--num-iterations", 7, "--out", tmp_path / "run", "--overwrite"]
+    with monkeypatch.context() as patch, pytest.raises(common.UserError, match="try again"):
+        patch.setattr(np, "load", fail)
+        pretrain.main(flags)
+    assert common.load_checkpoint(tmp_path / "run").fingerprint == before

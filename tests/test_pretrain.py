@@ -6,6 +6,7 @@ import itertools
 import re
 import time
 import types
+from types import SimpleNamespace
 
 import jax
 import killing
@@ -314,3 +315,8 @@ def test_a_mixture_that_cannot_be_is_refused(tiny_tokens, other_tokens, tmp_path
     ]:
         with pytest.raises(common.UserError, match=message):
             pretrain.open_sources([*map(str, folders)])
+
+
+def test_four_epochs_are_those_of_the_source_that_is_repeated_most():
+    large, small = (SimpleNamespace(size=size) for size in (10**8, 10**5))
+    assert pretrain._epoch([pretrain.Source("a", large, 0.5), pretrain.Source("b", small, 0.5)]) == 2 * 10**5

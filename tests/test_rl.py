@@ -245,3 +245,9 @@ def test_keep_taught_after_a_model_that_was_taught_nothing_keeps_only_what_is_na
     assert "identity" not in capsys.readouterr().err
     killing.planned("rl", *flags, "identity:8")
     assert "identity: 8 conversations" in capsys.readouterr().err
+
+
+def test_keep_taught_keeps_a_file_that_is_given_beside_it():
+    taught = {"data": ["mine.jsonl", "identity:9"], "val_data": [], "fields": [], "skip_bad": False}
+    sources, *_ = rl._as_taught(["extra.jsonl", "gsm8k", "identity:3", "mine.jsonl"], taught)
+    assert sources == ["extra.jsonl", "identity:3", "mine.jsonl"]

@@ -22,6 +22,7 @@ def test_the_length_and_rate_fit_a_users_file_but_a_named_task_gets_one_gentle_e
     gentle = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
     assert planned(few) == (100, common.load_checkpoint(tiny_base).base.rates)
     assert planned(few, "--no-fit-data") == (96 // 32, gentle)
+    assert planned(few, "--data", few, "identity:20") == planned(few)
     assert planned(many)[0] == 2 * 5760 // 32
     assert planned(few, "--num-iterations", 7)[0] == 7 and planned(few, "--num-epochs", 2)[0] == 6
     common.save_checkpoint(tmp_path / "long", support.random_checkpoint(depth=1, context=512))  # so that none is cut
