@@ -18,25 +18,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, nn
+from jax.numpy import where
 from jax.tree_util import Partial
 
 import common
-from common import Model, Sampling, Tokenizer, UserError, at_least, log
+from common import Model, Sampling, Tokenizer, Tokens, UserError, at_least, log
 
 # ---- From text to a prompt. tools/serve.py shares what has no underscore.
 
-# A question, and its answer's tokens with their end token. The turn that is being asked has none yet.
-Turn = tuple[str, list[int]]
+# Each is a question, and its answer's tokens with their end token. The turn that is being asked has none yet.
+Turns = list[tuple[str, Tokens]]
 
 
 class Prompt(NamedTuple):
-    tokens: list[int]
+    tokens: Tokens
     dropped: int = 0  # old turns that did not fit
     owes_space: bool = False  # its last space is left for the reply to write
+    echoed: int = 0  # how many of its last tokens the server says back
 
 
 # Some keyboards type a letter and its accent apart, where the text that models learn from has one character.
@@ -61,17 +61,17 @@ def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
     return Prompt([tokenizer.special.bos, *tokens], owes_space=text.endswith(" "))
 
 
-def chat_prompt(tokenizer: Tokenizer, turns: list[Turn], room: int, preamble: str = "") -> Prompt:
+def chat_prompt(model: Model, turns: Turns, max_tokens: int, preamble: str = "") -> Prompt:
     """As many of the latest turns as fit, and at least one. The oldest of them has BOS and the system's preamble."""
 
-    def render(question: str) -> list[int]:
-        return tokenizer.prompt([{"role": "user", "content": composed(question)}])
+    def render(question: str) -> Tokens:
+        return model.tokenizer.prompt([{"role": "user", "content": composed(question)}])
 
-    tokens: list[int] = []
-    later: list[int] = []
+    tokens: Tokens = []
+    later: Tokens = []
     for dropped, (question, answer) in reversed(list(enumerate(turns, 1))):
         longer = render(preamble + question) + answer + later
-        if tokens and len(longer) > room:
+        if tokens and len(longer) > prompt_room(model, max_tokens):
             log(f"(dropped the oldest {dropped} of {len(turns)} turns to fit the context)")
             return Prompt(tokens, dropped)
         tokens = longer
@@ -93,20 +93,22 @@ class Penalties(NamedTuple):
 class Row(common.Continuation):
     """A reply in the making. The prompt's length is mixed into the seed, so that each turn differs."""
 
-    def __init__(self, model: Model, prompt: Prompt, sampling: Sampling, penalties: Penalties, sample: int = 0) -> None:
-        tokens, _, self.owes_space = prompt
+    def __init__(self, model: Model, prompt: Prompt, sampling: Sampling, penalties: Penalties, sample: int = 0):
+        tokens, _, self.owes_space, _ = prompt
         if len(tokens) > (room := prompt_room(model, sampling.max_tokens)):
             raise UserError(
                 f"the message is too long: it makes a prompt of {len(tokens)} tokens, and the context has room for "
                 f"{room} and a reply. Shorten it."
             )
         super().__init__(tokens, sampling, len(tokens), sample)
-        self.tokenizer, self.penalties = model.tokenizer, penalties
+        self.tokenizer = model.tokenizer
+        self.penalties = penalties
         self.is_steered = self.owes_space or penalties != Penalties()
 
     def shown(self, at: int) -> bytes:
         """How a reply's token reads. A call comes out as `[calculator: 6*7 = 42] `."""
-        special, (tokens, sampled) = self.tokenizer.special, self.reply
+        special = self.tokenizer.special
+        tokens, sampled = self.reply
         marks = {special.python_start: b"[calculator: ", special.python_end: b" = "} | dict.fromkeys(special.ends, b"")
         if not sampled[at]:  # a result that the model makes up must not pass for the calculator's
             marks |= {special.output_start: b"", special.output_end: b"] "}
@@ -130,25 +132,21 @@ def _steer(penalties: Array, counts: Array, scores: Array, written: Array) -> Ar
     """Change logits (B, V) by the rows' counts of tokens (B, 3, V), and what they have `written` since (B, N)."""
     frequency, presence, repetition = penalties.T[:, :, None]
     in_prompt, in_reply, barred = counts.swapaxes(0, 1)
-    in_reply += jax.nn.one_hot(written, scores.shape[1]).sum(axis=1)
-    lowered = jnp.where(scores > 0, scores / repetition, scores * repetition)
-    scores = jnp.where(in_prompt + in_reply, lowered, scores) - frequency * in_reply - presence * (in_reply > 0)
-    return jnp.where(barred * (written[:, :1] < 0), -jnp.inf, scores)  # only the first token is held to a space
+    in_reply += nn.one_hot(written, scores.shape[1]).sum(1)
+    lowered = where(scores > 0, scores / repetition, scores * repetition)
+    scores = where(in_prompt + in_reply, lowered, scores) - frequency * in_reply - presence * (in_reply > 0)
+    return where(barred * (written[:, :1] < 0), -np.inf, scores)  # only the first token is held to a space
 
 
-def steering(devices: common.Devices, rows: list[Row]) -> Partial:
-    """What `common.advance` takes as `adjust`, for the next burst of these rows."""
-    arrays = [np.array(part, np.float32) for part in zip(*map(Row.history, rows), strict=True)]
+def steering(devices: common.Devices, rows: list) -> Partial:
+    """What `common.advance` takes as `adjust`, for the next burst of these rows, where None is a free slot."""
+    stand_in = next(filter(None, rows))
+    histories = [(row or stand_in).history() for row in rows]
+    arrays = [np.array(part, np.float32) for part in zip(*histories, strict=True)]
     return Partial(_steer, *common.split_rows(devices, *arrays))
 
 
 # ---- The terminal
-
-
-def _print(text: str) -> None:
-    if sys.stdout.isatty():
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # a terminal would obey control characters
-    print(text, end="", flush=True)
 
 
 def _write(model: Model, row: Row) -> Iterator[bytes]:
@@ -156,35 +154,38 @@ def _write(model: Model, row: Row) -> Iterator[bytes]:
     config, _, devices, _ = model
     cache = common.fill_cache(model, [row.prompt], devices.count)
     cache = common.widen(config, devices, {}, cache, capacity=common.bucket(len(row.prompt) + row.sampling.max_tokens))
-    idle = [None] * (devices.count - 1)
+    rows = [row] + [None] * (devices.count - 1)
     while not row.done:
         known = len(row.reply.tokens)
-        adjust = steering(devices, [row] * devices.count) if row.is_steered else None
-        cache = common.advance(model, cache, [row, *idle], 4, adjust)
+        adjust = steering(devices, rows) if row.is_steered else None
+        cache = common.advance(model, cache, rows, 4, adjust)
         yield from map(row.shown, range(known, len(row.reply.tokens)))
 
 
-def _answer(model: Model, args: Namespace, history: list[Turn], question: str) -> list[Turn]:
-    """Print the reply as it comes, and return the history with this turn in it."""
-    tokenizer = model.tokenizer
+def _answer(model: Model, args: Namespace, history: Turns, question: str) -> None:
+    """Print the reply as it comes, and add this turn to the history."""
     if args.raw:
-        prompt = raw_prompt(tokenizer, question)
+        prompt = raw_prompt(model.tokenizer, question)
     else:
-        prompt = chat_prompt(tokenizer, [*history, (question, [])], prompt_room(model, args.max_tokens))
+        prompt = chat_prompt(model, [*history, (question, [])], args.max_tokens)
     row = Row(model, prompt, *settings(args))
     try:
         for text in codecs.iterdecode(_write(model, row), "utf-8", "replace"):  # a character may span several tokens
-            _print(text)
+            if sys.stdout.isatty():  # a terminal would obey control characters
+                text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+            print(text, end="", flush=True)
     finally:
         print(flush=True)
 
     # The history keeps the model's own tokens, since its text, encoded again, would lose the calculator calls.
     answer = row.reply.tokens
-    if answer[-1] in tokenizer.special.ends:
+    special = model.tokenizer.special
+    if answer[-1] in special.ends:
         answer.pop()  # it may be BOS, which would start a new document
     else:
         log(f"(cut at --max-tokens {args.max_tokens})")
-    return [*history[prompt.dropped :], (question, [*answer, tokenizer.special.assistant_end])]
+    del history[: prompt.dropped]
+    history.append((question, [*answer, special.assistant_end]))
 
 
 def _converse(model: Model, args: Namespace) -> None:
@@ -192,7 +193,7 @@ def _converse(model: Model, args: Namespace) -> None:
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
     log("/clear starts again, /quit or Ctrl-D leaves, and Ctrl-C stops a reply.")
-    history: list[Turn] = []
+    history: Turns = []
     while True:
         try:
             print()
@@ -203,7 +204,7 @@ def _converse(model: Model, args: Namespace) -> None:
                 history = []
                 log("(cleared)")
             elif question:
-                history = _answer(model, args, history, question)
+                _answer(model, args, history, question)
         except EOFError:
             print()
             return
@@ -213,13 +214,6 @@ def _converse(model: Model, args: Namespace) -> None:
             log(f"error: {error}")
 
 
-def _piped_prompt() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-    except UnicodeDecodeError:
-        raise UserError("standard input is not UTF-8 text; convert it, or use -p") from None
-
-
 @common.stage
 def main(argv: Sequence[str]) -> None:
     common.hand_over(argv, "--serve", "serve")
@@ -227,16 +221,19 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
     args = parser.parse_args(argv)
     model = load(args)
-    questions = args.prompt or ([] if sys.stdin.isatty() else [_piped_prompt()])
+    if not args.prompt and sys.stdin.isatty():
+        return _converse(model, args)
+    try:
+        questions = args.prompt or [sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")]
+    except UnicodeDecodeError:
+        raise UserError("standard input is not UTF-8 text; convert it, or use -p") from None
     if not args.raw and not all(map(str.strip, questions)):
         raise UserError("the prompt is empty; give text with -p or on standard input, or chat in a terminal")
-    if not questions:
-        return _converse(model, args)
-    history: list[Turn] = []
+    history: Turns = []
     for question in questions:
         if len(questions) > 1:
             print(f"> {question}", flush=True)
-        history = _answer(model, args, history, question)
+        _answer(model, args, history, question)
 
 
 # ---- Flags

@@ -1,7 +1,5 @@
 """Serve a model through OpenAI's API and a chat page, chat.html. `python chat.py --serve` hands over to this file."""
 
-import asyncio
-import codecs
 import functools
 import hmac
 import itertools
@@ -11,18 +9,19 @@ import re
 import socket
 import string
 import sys
-import time
 import traceback
 import uuid
 from argparse import Namespace
+from asyncio import Queue, create_task, to_thread, wrap_future
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from operator import itemgetter
+from concurrent.futures import ThreadPoolExecutor
+from encodings.utf_8 import IncrementalDecoder
 from pathlib import Path
+from time import time
 from typing import Any
 
-import jax
-import numpy as np
+from jax import lax, nn
+from numpy import resize
 
 try:
     import uvicorn
@@ -38,7 +37,8 @@ except ImportError:
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import chat
 import common
-from common import Model, Tokenizer, UserError
+from chat import Prompt, Row
+from common import Model, Tokenizer, Tokens, UserError, log
 
 Decoder = common.load_tool("decoder", "--serve").Decoder
 
@@ -49,26 +49,25 @@ _MAX_CHOICES = 128  # replies to one request
 _MAX_REPLY = 1024  # tokens, unless --max-tokens is higher
 _MAX_TOP = 20  # alternatives to a token, with logprobs
 _PATIENCE = 30  # seconds for which a client may send or read nothing
-_Utf8 = codecs.getincrementaldecoder("utf-8")  # a character may span several tokens
 
 # ---- Reading requests
 
 # Options that would change the reply, and that we lack, with the values at which they change nothing.
-_LACKING: dict[str, Any] = {
-    "min_p top_a echo ignore_eos min_tokens use_beam_search mirostat no_repeat_ngram_size": [0],
+_LACKING: dict = {
+    "min_p top_a echo ignore_eos min_tokens use_beam_search mirostat no_repeat_ngram_size "
     "include_stop_str_in_output dry_multiplier": [0],
     "best_of typical_p repeat_penalty length_penalty": [1],
     "tool_choice function_call": ["auto", "none"],
     "logit_bias suffix stop_token_ids bad_words allowed_token_ids audio": ["", [], {}],
     "grammar json_schema structured_outputs web_search_options": [""],
-    "guided_json guided_regex guided_choice guided_grammar": [],
+    "guided_json guided_regex guided_choice guided_grammar "
     "max_new_tokens n_predict stop_sequences truncate_prompt_tokens": [],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
 }
 
 
-def _take(record: Any, name: str, kind: Any, default: Any = None, between: Sequence[float] = ()) -> Any:
+def _take(record: Any, name: str, kind: Any, default: Any = None, between: tuple = ()) -> Any:
     """Check and remove a field of a JSON object, where null is the same as absent. With no default it is required."""
     value = record.pop(name, None) if isinstance(record, dict) else None
     if value is None and default is not None:
@@ -81,26 +80,17 @@ def _take(record: Any, name: str, kind: Any, default: Any = None, between: Seque
 
 @functools.lru_cache(1000)
 def _note_ignored(name: str) -> None:
-    common.log(f"note: the option {name!a} is ignored")
+    log(f"note: the option {name!a} is ignored")
 
 
-def _check_unread(body: dict) -> None:
-    for names, harmless in _LACKING.items():
-        for name in names.split():
-            if body.pop(name, None) not in (None, *harmless):
-                raise UserError(f"'{name}' is not supported with this value; leave it out")
-    for name in sorted(body):
-        _note_ignored(name[:60])
-
-
-def _read_messages(tokenizer: Tokenizer, messages: list, room: int) -> chat.Prompt:
+def _read_messages(model: Model, messages: list, max_tokens: int) -> Prompt:
     """The model knows only strict turns, so one side's running messages are joined.
 
     A greeting by the assistant answers an empty question, and a later system message counts as the user's. A last
     message from the assistant is left open, for the model to continue.
     """
     preamble = ""
-    sides: list[list[str]] = [[]]  # the user's and the assistant's, in turn
+    sides: list = [[]]  # the user's texts and the assistant's, in turn
     for index, message in enumerate(messages):
         role = _take(message, "role", str)
         has_call = message.get("tool_calls") or message.get("function_call")
@@ -111,7 +101,7 @@ def _read_messages(tokenizer: Tokenizer, messages: list, room: int) -> chat.Prom
             if any(_take(part, "type", str) != "text" for part in text):
                 raise UserError(f"messages[{index}] holds something other than text, which is not supported")
             text = "".join(_take(part, "text", str) for part in text)
-        if (role == "assistant") != (len(sides) % 2 == 0):
+        if (role == "assistant") == len(sides) % 2:  # the other side has spoken last
             sides.append([])
         if role != "user" and sides == [[]]:
             preamble += text and text + "\n\n"
@@ -119,16 +109,16 @@ def _read_messages(tokenizer: Tokenizer, messages: list, room: int) -> chat.Prom
             sides[-1].append(text)
     if not sides[-1]:
         raise UserError("'messages' must hold a message from the user")
-    texts = ["\n\n".join(side) for side in sides]
-    if len(texts) % 2 == 0 and re.search(r"\[calculator: [^\[\]]*$", texts[-1]):  # the model would make up its result
+    texts = list(map("\n\n".join, sides))
+    if role == "assistant" and re.search(r"\[calculator: [^\[\]]*$", texts[-1]):  # the model would make up its result
         raise UserError("the last message ends within a calculator call; cut it before the call")
     exchanges = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="")
-    turns = [(question, _answer_tokens(tokenizer, answer)) for question, answer in exchanges]
+    turns = [(question, _answer_tokens(model.tokenizer, answer)) for question, answer in exchanges]
     turns[-1][1].pop()  # its end token
-    return chat.chat_prompt(tokenizer, turns, room, preamble)
+    return chat.chat_prompt(model, turns, max_tokens, preamble)
 
 
-def _answer_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
+def _answer_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
     """Undo `chat.shown`, so that the model sees its earlier calls as calls."""
     spans = re.split(r"\[calculator: ([^\[\]]{0,500}) = ([^\[\] ]+)\] ?", chat.composed(text))
     parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
@@ -136,94 +126,87 @@ def _answer_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
 
 
-def _read_prompt(tokenizer: Tokenizer, prompt: Any, is_exact: bool) -> tuple[chat.Prompt, int]:
-    """A string or token ids, and how many tokens the client gave. One that is scored must stay as it was given."""
-    bos, size = tokenizer.special.bos, tokenizer.vocab_size
+def _read_prompt(tokenizer: Tokenizer, prompt: Any, echo: bool, is_scored: bool) -> Prompt:
+    """A string or token ids. One that is echoed or scored must stay as it was given."""
+    bos = tokenizer.special.bos
+    size = tokenizer.vocab_size
     if isinstance(prompt, str):
-        if not is_exact:
-            return chat.raw_prompt(tokenizer, prompt), 0
+        if not (echo or is_scored):
+            return chat.raw_prompt(tokenizer, prompt)
         prompt = tokenizer.encode(prompt)
     elif not (prompt and isinstance(prompt, list) and all(type(at) is int and 0 <= at < size for at in prompt)):
         raise UserError(f"a prompt must be a string, or a list of token ids from 0 to {size - 1}")
     # The model has never seen a text that did not begin with BOS.
-    return chat.Prompt(prompt if prompt[:1] == [bos] else [bos, *prompt]), len(prompt)
-
-
-def _read_settings(args: Namespace, body: Any, shortest: int) -> tuple[common.Sampling, chat.Penalties]:
-    """The flags, with what a request gives in their place."""
-    given = Namespace(**vars(args))
-    for name, between in (chat.RANGES | {"temperature": (0, 2)}).items():
-        setattr(given, name, _take(body, name, float | int, getattr(args, name), between))
-    for name in ("max_tokens", "max_completion_tokens"):
-        given.max_tokens = min(_take(body, name, int, given.max_tokens, (shortest, 2**31)), args.longest)
-    given.top_k = max(0, _take(body, "top_k", int, args.top_k, (-1, 2**31)))  # vLLM's clients send -1 for all
-    if body.get("seed") is not None:
-        given.seed = _take(body, "seed", int, between=(-(2**63), 2**64)) % 2**64
-    return chat.settings(given)
+    return Prompt(prompt if prompt[:1] == [bos] else [bos, *prompt], echoed=len(prompt) * echo)
 
 
 class _Request:
     """What a client asks for, checked, and the records of its replies as they come."""
 
-    def __init__(self, model: Model, args: Namespace, body: dict, is_chat: bool) -> None:
+    error: Any = None  # what ended it
+
+    def __init__(self, model: Model, args: Namespace, body: dict, is_chat: bool):
         take = functools.partial(_take, body)
-        self.model, self.is_chat = model, is_chat
-        self.settings = _read_settings(args, body, int(is_chat))  # a completion may only score its prompt
-        self.echo = not is_chat and take("echo", bool, False)
+        self.model = model
+        self.is_chat = is_chat
+
+        given = Namespace(**vars(args))  # the flags, with what the request gives in their place
+        for name, between in (chat.RANGES | {"temperature": (0, 2)}).items():
+            setattr(given, name, take(name, float | int, getattr(args, name), between))
+        for name in ("max_tokens", "max_completion_tokens"):  # 0 is for a completion that only scores its prompt
+            given.max_tokens = min(take(name, int, given.max_tokens, (int(is_chat), 2**31)), args.longest)
+        given.top_k = max(0, take("top_k", int, args.top_k, (-1, 2**31)))  # vLLM's clients send -1 for all
+        if body.get("seed") is not None:
+            given.seed = take("seed", int) % 2**64
+        self.settings = chat.settings(given)
+
         if is_chat:
             self.top = take("top_logprobs", int, 0, (0, _MAX_TOP))  # alternatives to each token
-            self.has_logprobs = take("logprobs", bool, False) or self.top > 0
-            room = chat.prompt_room(model, self.settings[0].max_tokens)
-            prompts = [(_read_messages(model.tokenizer, take("messages", list), room), 0)]
+            self.has_logprobs = take("logprobs", bool, False) or self.top
+            prompts = [_read_messages(model, take("messages", list), given.max_tokens)]
         else:
             if body.get("logprobs") is False:  # but 0 asks for them
                 del body["logprobs"]
             self.top = take("logprobs", int, -1, (0, _MAX_TOP))
             self.has_logprobs = self.top >= 0
+            echo = take("echo", bool, False)
             source = take("prompt", str | list)
             is_several = isinstance(source, list) and source and isinstance(source[0], str | list)
             sources = source[: _MAX_CHOICES + 1] if is_several else [source]
-            prompts = [_read_prompt(model.tokenizer, one, self.echo or self.has_logprobs) for one in sources]
+            prompts = [_read_prompt(model.tokenizer, one, echo, self.has_logprobs) for one in sources]
+
         stop = take("stop", str | list, []) or []  # some clients send "" for none
         self.stops = [stop] if isinstance(stop, str) else stop
         if len(self.stops) > 16 or not all(isinstance(stop, str) and stop for stop in self.stops):
             raise UserError("'stop' takes up to 16 strings, none of them empty")
-        self.samples = take("n", int, 1, (1, _MAX_CHOICES))
-        if self.samples * len(prompts) > _MAX_CHOICES:
+        samples = take("n", int, 1, (1, _MAX_CHOICES))
+        if samples * len(prompts) > _MAX_CHOICES:
             raise UserError(f"a request may ask for {_MAX_CHOICES} replies, counting 'n' for each prompt; split it")
         self.stream = take("stream", bool, False)
         self.stream_usage = _take(take("stream_options", dict, {}), "include_usage", bool, False)
         body.pop("model", None)  # there is only one
-        _check_unread(body)
+        for names, harmless in _LACKING.items():
+            for name in names.split():
+                if body.pop(name, None) not in (None, *harmless):
+                    raise UserError(f"'{name}' is not supported with this value; leave it out")
+        for name in sorted(body):
+            _note_ignored(name[:60])
 
-        self.dropped = prompts[0][0].dropped
-        self.choices: list[_Choice] = []
-        for prompt, given in prompts:
-            for _ in range(self.samples):
-                self.choices.append(_Choice(self, prompt, given * self.echo))
-        self.news: asyncio.Queue = asyncio.Queue()
-        self.error: Exception | None = None
+        self.dropped = prompts[0].dropped
+        self.read = sum(len(prompt.tokens) for prompt in prompts)
+        self.choices = []
+        for prompt in prompts:
+            for _ in range(samples):
+                self.choices.append(_Choice(self, prompt))
+        self.news: Queue = Queue()
 
     def end(self, error: Exception) -> None:
         self.error = error
         self.news.put_nowait(None)
 
-    async def records(self, scorer: Executor) -> AsyncIterator[dict]:
-        unfinished = len(self.choices)
-        while unfinished:
-            record = await self.news.get()
-            if self.error:
-                raise self.error
-            if record["finish_reason"]:
-                unfinished -= 1
-                if self.has_logprobs:
-                    record["logprobs"] = await asyncio.wrap_future(scorer.submit(self.choices[record["index"]].score))
-            yield record
-
     def usage(self) -> dict:
-        read = sum(len(choice.prompt) for choice in self.choices) // self.samples
         written = sum(choice.count for choice in self.choices)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {"prompt_tokens": self.read, "completion_tokens": written, "total_tokens": self.read + written}
 
 
 # ---- Writing replies
@@ -235,42 +218,44 @@ def _rank(config: Any, devices: Any, params: Any, tokens: Any) -> tuple:
 
     def of_position(pair: tuple) -> tuple:
         hidden, following = pair
-        logprobs = jax.nn.log_softmax(common.logits(config, params["lm_head"], hidden))
-        return logprobs[following], *jax.lax.top_k(logprobs, _MAX_TOP)
+        logprobs = nn.log_softmax(common.logits(config, params["lm_head"], hidden))
+        return logprobs[following], *lax.top_k(logprobs, _MAX_TOP)
 
     hidden, _ = common.forward(config, devices, params, tokens[:, :-1])
-    return jax.lax.map(of_position, (hidden[0], tokens[0, 1:]), batch_size=128)  # all the logits would be large
+    return lax.map(of_position, (hidden[0], tokens[0, 1:]), batch_size=128)  # all the logits would be large
 
 
-class _Choice(chat.Row):
-    """One of a request's replies, which follows the last `echoed` tokens of its prompt."""
+class _Choice(Row):
+    """One of a request's replies, which follows what is echoed of its prompt."""
 
-    def __init__(self, request: _Request, prompt: chat.Prompt, echoed: int) -> None:
+    count = 0  # of the reply's tokens that have been turned into text
+    unsent = ""
+    finish: Any = None  # at last, "stop" or "length"
+
+    def __init__(self, request: _Request, prompt: Prompt):
         sample = sum(other.prompt == prompt.tokens for other in request.choices)  # so equal prompts get new replies
         super().__init__(request.model, prompt, *request.settings, sample)
-        self.request, self.index = request, len(request.choices)
-        self.first = len(self.prompt) - echoed
-        self.utf8 = _Utf8("replace")
-        self.count = 0  # of the reply's tokens that have been turned into text
-        self.unsent = ""
-        self.finish: str | None = None  # at last, "stop" or "length"
-
-    def read(self) -> None:
-        """Turn the new tokens into text, up to any stop string."""
-        tokens = self.reply.tokens
-        for at in range(self.count, len(tokens)):
-            self.count += 1
-            self.unsent += self.utf8.decode(self.shown(at), final=self.done and self.count == len(tokens))
-            if found := [self.unsent.index(stop) for stop in self.request.stops if stop in self.unsent]:
-                self.unsent, self.finish, self.done = self.unsent[: min(found)], "stop", True
-                return
-        if self.done:
-            self.finish = "stop" if tokens and tokens[-1] in self.tokenizer.special.ends else "length"
+        self.request = request
+        self.index = len(request.choices)
+        self.first = len(self.prompt) - prompt.echoed
+        self.utf8 = IncrementalDecoder("replace")  # a character may span several tokens
 
     def report(self) -> None:
         """Pass on what the latest step has added: all of it at the end, and in a stream whatever is certain."""
-        request, is_first = self.request, not self.count
-        self.read()
+        request = self.request
+        tokens = self.reply.tokens
+        is_first = not self.count
+        if self.done:
+            self.finish = "stop" if tokens and tokens[-1] in self.tokenizer.special.ends else "length"
+        for at in range(self.count, len(tokens)):  # into text, up to any stop string
+            self.count += 1
+            self.unsent += self.utf8.decode(self.shown(at), final=self.done and self.count == len(tokens))
+            if found := [self.unsent.index(stop) for stop in request.stops if stop in self.unsent]:
+                self.unsent = self.unsent[: min(found)]
+                self.finish = "stop"
+                self.done = True
+                break
+
         if not (self.finish or (request.stream and self.count)):
             return
         held = 0 if self.finish else max(map(len, request.stops), default=0)  # these characters may begin a stop string
@@ -285,26 +270,29 @@ class _Choice(chat.Row):
 
     def score(self) -> dict:
         """OpenAI's record of how likely the model finds each token that was echoed or written, at temperature 1."""
-        request, bytes_of = self.request, self.tokenizer.encoding.decode_single_token_bytes
+        request = self.request
+        bytes_of = self.tokenizer.encoding.decode_single_token_bytes
         if request.error:  # it ended while this waited for its turn
             raise request.error
         tokens = self.prompt + self.reply.tokens[: self.count]
         config, _, devices, params = request.model
-        padded = np.resize(tokens, (devices.count, common.bucket(len(tokens) - 1) + 1))
-        own, best, ids = map(common.to_host, _rank(config, devices, params, *common.split_rows(devices, padded)))
+        padded = resize(tokens, (devices.count, common.bucket(len(tokens) - 1) + 1))
+        own, best, ids = (
+            array.tolist() for array in _rank(config, devices, params, *common.split_rows(devices, padded))
+        )
 
         def entry(token: int, logprob: float | None) -> dict:
             data = bytes_of(token)
             return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
 
-        entries = list(map(entry, tokens, [None, *own.tolist()]))  # nothing predicts BOS
-        for one, others, logprobs in zip(entries[1:], ids[:, : request.top].tolist(), best.tolist(), strict=False):
-            one["top_logprobs"] = list(map(entry, others, logprobs))
+        entries = list(map(entry, tokens, [None, *own]))  # nothing predicts BOS
+        for one, others, logprobs in zip(entries[1:], ids, best, strict=False):
+            one["top_logprobs"] = list(map(entry, others[: request.top], logprobs))
         del entries[: self.first]
         if request.is_chat:
             return {"content": entries}
         shown = [*map(bytes_of, self.prompt[min(self.first, 1) :]), *map(self.shown, range(self.count))]
-        lengths = map(len, map(_Utf8("replace").decode, shown))
+        lengths = map(len, map(IncrementalDecoder("replace").decode, shown))
         return {
             "tokens": [one["token"] for one in entries],
             "token_logprobs": [one["logprob"] for one in entries],
@@ -327,25 +315,13 @@ def _error(error: Exception) -> tuple[dict, int]:
     if status == 500:
         traceback.print_exception(error)
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    message = getattr(error, "detail", str(error))
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
+    return {
+        "error": {"message": getattr(error, "detail", str(error)), "type": kind, "param": None, "code": None}
+    }, status
 
 
 def _event(record: dict) -> str:
     return f"data: {json.dumps(record)}\n\n"
-
-
-def _check_access(http: Request, api_key: str | None) -> None:
-    """What can be held against a request before its body is read."""
-    header, host = http.headers.get, http.headers.get("Host", "")
-    if header("Origin") not in (None, f"http://{host}", f"https://{host}"):
-        raise HTTPException(403, "requests from another site's pages are refused")
-    # Another site can point its own name at this address, and then pass for the same origin. It lacks the key.
-    if not api_key and not re.fullmatch(r"(localhost|[\d.]+|\[[\da-f:]+\])(:\d+)?", host.lower()):
-        raise HTTPException(403, "reach this server as localhost or by its IP address, or start it with --api-key")
-    has_key = hmac.compare_digest(header("Authorization", "").encode(), f"Bearer {api_key}".encode())
-    if api_key and not has_key and http.scope["path"] != "/":
-        raise HTTPException(401, "the API key is missing or wrong")
 
 
 async def _read_body(http: Request) -> dict:
@@ -363,27 +339,25 @@ async def _read_body(http: Request) -> dict:
         raise UserError(f"the body is not a valid JSON object: {error}") from None
 
 
-class _Connection(H11Protocol):
-    """Close on a client that sends or reads nothing. uvicorn does so only between requests."""
+def _restarting_timer(method: Any) -> Any:
+    """A connection's method, after which the client has its full time again."""
 
-    timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self.wait()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self.wait()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self.wait()
-
-    def wait(self) -> None:
+    def wrapped(self: Any, *args: Any) -> None:
+        method(self, *args)
         if self.timer:
             self.timer.cancel()
         self.timer = self.loop.call_later(_PATIENCE, self.give_up)
+
+    return wrapped
+
+
+class _Connection(H11Protocol):
+    """Close on a client that sends or reads nothing. uvicorn does so only between requests."""
+
+    timer = None
+    connection_made = _restarting_timer(H11Protocol.connection_made)
+    data_received = _restarting_timer(H11Protocol.data_received)
+    pause_writing = _restarting_timer(H11Protocol.pause_writing)
 
     def give_up(self) -> None:
         if not self.cycle or self.cycle.more_body or self.cycle.response_complete or self.flow.write_paused:
@@ -393,16 +367,18 @@ class _Connection(H11Protocol):
 class Server(uvicorn.Server):
     """All but the model runs in one event loop. The model takes its steps on a thread, and never waits on a client."""
 
-    def __init__(self, model: Model, args: Namespace) -> None:
-        self.model, self.args = model, args
+    engine: Any = None  # the latest task of `run_model`
+
+    def __init__(self, model: Model, args: Namespace):
+        self.model = model
+        self.args = args
         self.decoder = Decoder(model, args.longest)
         self.scorer = ThreadPoolExecutor(1)  # one at a time, as scoring takes much memory
-        self.requests: dict[_Request, asyncio.Task] = {}  # each with the task that waits for its end
-        self.engine: asyncio.Task | None = None
+        self.requests: dict = {}  # each request, with the task that waits for its end
         self.card = {
             "id": "jaxchat",
             "object": "model",
-            "created": int(time.time()),
+            "created": int(time()),
             "owned_by": "jaxchat",
             "checkpoint": "/".join(args.parent.resolve().parts[1:][-2:]),  # and no more of the machine's paths
             "stage": args.stage,
@@ -418,94 +394,122 @@ class Server(uvicorn.Server):
         )
 
     async def respond(self, http: Request) -> Response:
+        header = http.headers.get
+        host = header("Host", "")
+        path = http.scope["path"]
+        key = self.args.api_key
         try:
-            _check_access(http, self.args.api_key)
-            answer = await self.route(http)
-            return JSONResponse(answer) if isinstance(answer, dict) else answer
+            # What can be held against a request before its body is read.
+            if header("Origin") not in (None, f"http://{host}", f"https://{host}"):
+                raise HTTPException(403, "requests from another site's pages are refused")
+            # Another site can point its own name at this address, and then pass for the same origin. It lacks the key.
+            if not key and not re.fullmatch(r"(localhost|[\d.]+|\[[\da-f:]+\])(:\d+)?", host.lower()):
+                raise HTTPException(
+                    403, "reach this server as localhost or by its IP address, or start it with --api-key"
+                )
+            has_key = hmac.compare_digest(header("Authorization", "").encode(), f"Bearer {key}".encode())
+            if key and not has_key and path != "/":
+                raise HTTPException(401, "the API key is missing or wrong")
+
+            match http.method, path:
+                case "GET", "/":
+                    return HTMLResponse(string.Template(_PAGE.read_text("utf-8")).safe_substitute(vars(self.args)))
+                case "GET", "/v1/models":
+                    return JSONResponse({"object": "list", "data": [self.card]})
+                case "GET", "/v1/models/jaxchat":
+                    return JSONResponse(self.card)
+                case "POST", "/v1/chat/completions" | "/v1/completions":
+                    return await self.complete(http, is_chat="chat" in path)
+                case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
+                    return JSONResponse({"bos_token": "<|bos|>", "eos_token": "<|bos|>"})
+                case "POST", "/tokenize":
+                    text = _take(await _read_body(http), "prompt", str)
+                    tokenizer = self.model.tokenizer
+                    tokens = [tokenizer.special.bos] if text == "<|bos|>" else tokenizer.encode(text)
+                    return JSONResponse({"tokens": tokens})
+            raise HTTPException(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
         except Exception as error:
             return JSONResponse(*_error(error))
 
-    async def route(self, http: Request) -> Response | dict:
-        match http.method, http.scope["path"]:
-            case "GET", "/":
-                return HTMLResponse(string.Template(_PAGE.read_text("utf-8")).safe_substitute(vars(self.args)))
-            case "GET", "/v1/models":
-                return {"object": "list", "data": [self.card]}
-            case "GET", "/v1/models/jaxchat":
-                return self.card
-            case "POST", "/v1/chat/completions" | "/v1/completions" as path:
-                body = await _read_body(http)
-                request = await run_in_threadpool(_Request, self.model, self.args, body, "chat" in path)
-                return await self.complete(http, request)
-            case "GET", "/tokenizer_info":  # this and the next are where lm-evaluation-harness finds its tokenizer
-                return {"bos_token": "<|bos|>", "eos_token": "<|bos|>"}
-            case "POST", "/tokenize":
-                text, tokenizer = _take(await _read_body(http), "prompt", str), self.model.tokenizer
-                return {"tokens": [tokenizer.special.bos] if text == "<|bos|>" else tokenizer.encode(text)}
-        raise HTTPException(404, "the routes are POST /v1/chat/completions, POST /v1/completions, GET /v1/models")
-
-    async def complete(self, http: Request, request: _Request) -> Response:
+    async def complete(self, http: Request, is_chat: bool) -> Response:
         """Hand a request to the model, and answer with its replies."""
+        request = await run_in_threadpool(_Request, self.model, self.args, await _read_body(http), is_chat)
         if len(self.requests) == _MAX_REQUESTS:
             raise HTTPException(429, f"{_MAX_REQUESTS} requests are already in the queue; try again soon")
-        self.requests[request] = asyncio.create_task(self.watch(http, request))
-        if not self.engine or self.engine.done():
-            self.engine = asyncio.create_task(self.run_model())
 
-        chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        kind = chat_kind if request.is_chat else "text_completion"
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": "jaxchat"}
-        headers = {"X-Dropped-Turns": str(request.dropped)} if request.dropped else {}
+        async def watch() -> None:
+            """Once the body is read, all that is left to hear is that the response is sent or the client has left."""
+            await http.receive()
+            request.end(ClientDisconnect())
+            del self.requests[request]
+
+        self.requests[request] = create_task(watch())
+        if not self.engine or self.engine.done():
+            self.engine = create_task(self.run_model())
+
+        kind = ("chat.completion.chunk" if request.stream else "chat.completion") if is_chat else "text_completion"
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time()), "model": "jaxchat"}
+        headers = {"X-Dropped-Turns": f"{request.dropped}"} if request.dropped else {}
+        records = self.records(request)
+
+        async def events() -> AsyncIterator:
+            if request.stream_usage:
+                head["usage"] = None
+            try:
+                async for record in records:
+                    yield _event(head | {"choices": [record]})
+                if request.stream_usage:
+                    yield _event(head | {"choices": [], "usage": request.usage()})
+                yield "data: [DONE]\n\n"
+            except Exception as error:
+                yield _event(_error(error)[0])
+
         if request.stream:
-            return StreamingResponse(self.stream(request, head), 200, headers, "text/event-stream")
-        choices = sorted([record async for record in request.records(self.scorer)], key=itemgetter("index"))
+            return StreamingResponse(events(), 200, headers, "text/event-stream")
+        choices = sorted([record async for record in records], key=lambda record: record["index"])
         return JSONResponse(head | {"choices": choices, "usage": request.usage()}, 200, headers)
 
-    async def stream(self, request: _Request, head: dict) -> AsyncIterator[str]:
-        if request.stream_usage:
-            head["usage"] = None
-        try:
-            async for record in request.records(self.scorer):
-                yield _event(head | {"choices": [record]})
-            if request.stream_usage:
-                yield _event(head | {"choices": [], "usage": request.usage()})
-            yield "data: [DONE]\n\n"
-        except Exception as error:
-            yield _event(_error(error)[0])
-
-    async def watch(self, http: Request, request: _Request) -> None:
-        """Once the body is read, all that is left to hear is that the response is sent or that the client has left."""
-        await http.receive()
-        request.end(ClientDisconnect())
-        del self.requests[request]
+    async def records(self, request: _Request) -> AsyncIterator:
+        """What the request's choices report, until each has finished."""
+        unfinished = len(request.choices)
+        while unfinished:
+            record = await request.news.get()
+            if request.error:
+                raise request.error
+            if record["finish_reason"]:
+                unfinished -= 1
+                if request.has_logprobs:
+                    record["logprobs"] = await wrap_future(self.scorer.submit(request.choices[record["index"]].score))
+            yield record
 
     async def run_model(self) -> None:
         """Take steps while any reply is wanted. A failure ends the requests that it hit, and the server goes on."""
         while choices := [one for each in self.requests if not each.error for one in each.choices if not one.finish]:
             try:
-                await asyncio.to_thread(self.step, choices)
+                await to_thread(self.step, choices)
                 for choice in choices:
                     choice.report()
             except Exception as error:
-                for request in {choice.request for choice in choices}:
-                    request.end(error)
+                for choice in choices:
+                    choice.request.end(error)
 
     def step(self, choices: list[_Choice]) -> None:
         """Let those that wait join those that run, and add a few tokens to each."""
-        for row in self.decoder.running:
+        decoder = self.decoder
+        for row in decoder.running:
             row.done = row not in choices
-        running = self.decoder.running
+        running = decoder.running
         for choice in choices:
             # Every request may run one choice. Further ones leave most of the batch to other requests.
             has_one = any(other.request is choice.request for other in running)
             if choice.done or choice in running or (has_one and len(running) >= _MAX_REQUESTS // 4):
                 continue
-            if len(running) == _MAX_REQUESTS or not self.decoder.has_room([*running, choice]):
+            if len(running) == _MAX_REQUESTS or not decoder.has_room([*running, choice]):
                 break
-            if self.decoder.join(choice):
+            if decoder.join(choice):
                 running.append(choice)
         if running:
-            self.decoder.step()
+            decoder.step()
 
     async def shutdown(self, sockets: Any = None) -> None:
         for request in self.requests:
@@ -538,9 +542,9 @@ def main(argv: Sequence[str]) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a body waits for its header's receipt
     with listener:
         server = Server(chat.load(args), args)
-        server.decoder.warm_up(chat.Row(server.model, chat.Prompt([0]), *chat.settings(args)), _MAX_REQUESTS)
+        server.decoder.warm_up(Row(server.model, Prompt([0]), *chat.settings(args)), _MAX_REQUESTS)
         url = f"http://{args.host}:{listener.getsockname()[1]}"
-        common.log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
+        log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
         server.run([listener])
 
 
