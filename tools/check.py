@@ -7,29 +7,29 @@ The sweep times the train step of a probe, which is as wide as the model of --de
 All that it prints is one block, to paste into a bug report.
 """
 
-import math
 import os
 import shlex
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import ceil, hypot
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import chips
 import jax
-import numpy as np
-from jax import Array
+from jax import Array, tree
 from jax.experimental.multihost_utils import broadcast_one_to_all
+from numpy import full
 from numpy.linalg import norm
 from numpy.random import default_rng
 
 import common
-from common import Config, Devices, Layout, Params, Plain, UserError
+from common import Config, Devices, Layout, Params, Plain, UserError, at_least, is_first_host, row_program
 
 # Of the error's length to the reference's. Rounding stays well below these, and a wrong mask or sum goes well above.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2, "fp8": 0.25}  # fp8's gradients have two bits of mantissa
@@ -40,8 +40,9 @@ SLACK = 3  # for the gradients of gates and scalars, which are sums that nearly 
 
 def random_params(config: Config) -> Params:
     """Weights with no zeros, unlike fresh ones, so that every part of the model matters."""
-    normal, specs = default_rng(0).normal, common.param_specs(config)
-    return jax.tree.map(lambda spec: normal(spec.group == "resid", 0.5 / spec.shape[-1] ** 0.5, spec.shape), specs)
+    normal = default_rng(0).normal
+    specs = common.param_specs(config)
+    return tree.map(lambda spec: normal(spec.group == "resid", 0.5 / spec.shape[-1] ** 0.5, spec.shape), specs)
 
 
 def random_batch(config: Config, devices: Devices, rows: int) -> common.Batch:
@@ -54,7 +55,7 @@ def random_batch(config: Config, devices: Devices, rows: int) -> common.Batch:
 def plainly(function: Callable, config: Config, devices: Devices, *inputs: Any) -> Any:
     """Each device runs `function` on its rows, by the plain code and in full precision."""
     with jax.default_matmul_precision("highest"):
-        return common.row_program(lambda _, __, *own: function(config, Plain(), *own))(config, devices, *inputs)
+        return row_program(lambda _, __, *own: function(config, Plain(), *own))(config, devices, *inputs)
 
 
 def check_attention(config: Config, devices: Devices) -> None:
@@ -68,7 +69,7 @@ def check_attention(config: Config, devices: Devices) -> None:
 
     arrays = default_rng(0).normal(0, config.head_dim**-0.25, (4, 1, 2, config.context, config.head_dim))
     tokens = random_batch(config, devices, 1).inputs
-    found = common.row_program(attend)(config, devices, arrays.astype(devices.dtype), tokens)
+    found = row_program(attend)(config, devices, arrays.astype(devices.dtype), tokens)
     expected = plainly(attend, config, devices, arrays, tokens)
     judge(f"{devices.attention} against plain attention", found, expected, devices.dtype)
 
@@ -81,7 +82,8 @@ def check_gradients(config: Config, devices: Devices) -> None:
     def loss(params: Params) -> Array:
         return common.cross_entropy(plainly(logits, config, devices, params, batch.inputs), batch.targets).mean()
 
-    params, batch = random_params(config), random_batch(config, devices, 4)
+    params = random_params(config)
+    batch = random_batch(config, devices, 4)
     program = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2), compiler_options=devices.compiler_options)
     with jax.set_mesh(devices.mesh):
         _, found = program(config, devices, 2, params, batch)
@@ -91,11 +93,11 @@ def check_gradients(config: Config, devices: Devices) -> None:
 
 
 def check_cache(config: Config, devices: Devices) -> None:
-    @common.row_program
+    @row_program
     def cached(config: Config, devices: Devices, params: Params, tokens: Array) -> Array:
-        params = jax.tree.map(lambda weight: weight.astype(devices.dtype) if weight.ndim > 1 else weight, params)
+        params = tree.map(lambda weight: weight.astype(devices.dtype) if weight.ndim > 1 else weight, params)
         _, cache = common.forward(config, devices, params, tokens.at[:, -1].set(0))
-        return logits(config, devices, params, tokens[:, -1:], (cache, np.full(4, config.context - 1)))
+        return logits(config, devices, params, tokens[:, -1:], (cache, full(4, config.context - 1)))
 
     inputs = config, devices, random_params(config), random_batch(config, devices, 4).inputs
     judge("cached against full logits", cached(*inputs), plainly(logits, *inputs)[:, -1:], devices.dtype)
@@ -104,7 +106,7 @@ def check_cache(config: Config, devices: Devices) -> None:
 def judge(title: str, found: Any, expected: Any, dtype: str) -> None:
     """Hold each array to the tolerance. A scalar may be next to nothing, so it is measured against all of them."""
     found, expected = map(common.host_arrays, (found, expected))
-    scalars = math.hypot(*(norm(array) for array in expected.values() if array.ndim == 1))
+    scalars = hypot(*(norm(array) for array in expected.values() if array.ndim == 1))
     worst = 0.0
     for name, array in expected.items():
         size = SLACK * scalars if array.ndim == 1 else norm(array) * (SLACK if "gate" in name else 1)
@@ -133,22 +135,23 @@ def check(model: Config, devices: Devices) -> None:
 def time_step(config: Config, devices: Devices, layout: Layout, trace: Path | None = None) -> float:
     """Tokens a second, over about two seconds."""
     step = common.compile_train_step(config, devices, common.Rates(), layout)
-    state, batch = common.make_state(config, devices), random_batch(config, devices, layout.rows // devices.count)
+    state = common.make_state(config, devices)
+    batch = random_batch(config, devices, layout.rows // devices.count)
 
     def seconds_for(steps: int) -> float:
         nonlocal state
-        began = time.monotonic()
+        began = monotonic()
         for _ in range(steps):
             state, _ = step(state, batch, common.Schedule(0.01))
         jax.block_until_ready(state)
         # The first host's clock counts, or hosts could go on with different settings.
-        return float(broadcast_one_to_all(time.monotonic() - began))
+        return float(broadcast_one_to_all(monotonic() - began))
 
     seconds_for(1)
     if trace:
         with jax.profiler.trace(trace):
             seconds_for(3)
-    steps = math.ceil(2 / seconds_for(1))
+    steps = ceil(2 / seconds_for(1))
     return steps * batch.inputs.size / seconds_for(steps)
 
 
@@ -165,22 +168,25 @@ def flags_for(devices: Devices, layout: Layout) -> str:
 
 def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) -> float:
     """Vary one thing at a time from the best setting so far, while the time lasts. Returns the best one's FLOP/s."""
-    probe, context = replace(model, depth=min(4, model.depth)), model.context
-    usual = common.rows_at_once(devices, context, model)
-    usual = 1 << (usual.bit_length() - 1)  # as in a run, whose batch is a power of two
+    probe = replace(model, depth=min(4, model.depth))
+    context = model.context
+    # Rounded down to a power of two, as in a run.
+    usual = 2 ** common.rows_at_once(devices, context, model).bit_length() // 2
     rows = devices.count * max(4 * usual, 1 if devices.on_cpu else 64)
     show(f"probe: {probe.depth} layers of width {probe.width}, {rows} rows of {context} tokens a step")
     # A trial is a microbatch, or else a change to the devices.
-    sizes = dict.fromkeys((usual, 2 * usual, max(1, usual // 2)))
+    sizes = dict.fromkeys((usual, 2 * usual, usual // 2 or 1))
     trials: list = [(size, {}) for size in sizes if size <= usual or chips.step_fits(model, devices, size, context)]
     tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
     trials += [(0, {"tile": tile}) for tile in tiles if devices.tile_for(context) != tile <= context]
     if devices.compiler_options:
         trials.append((0, {"tuned": False}))
 
-    best, layout, fastest = devices, Layout(rows, context, usual), 0.0
+    best = devices
+    layout = Layout(rows, context, usual)
+    fastest = 0.0
     for size, change in trials:
-        if fastest and common.on_any_host(time.monotonic() > deadline)[0]:
+        if fastest and common.on_any_host(monotonic() > deadline)[0]:
             show("  the rest is not tried, for lack of time; raise --minutes")
             break
         setting = replace(best, **change), Layout(rows, context, size or layout.microbatch)
@@ -191,7 +197,8 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
                 raise
             show(f"  {flags_for(*setting):60} out of memory")
             continue
-        flops, peak = speed * common.flops_per_token(probe), devices.count * chips.peak_flops(devices.kind)
+        flops = speed * common.flops_per_token(probe)
+        peak = devices.count * chips.peak_flops(devices.kind)
         use = f"MFU {flops / peak:.1%}" if peak else f"{flops / 1e9:,.0f} GFLOP/s (no peak is known, so no MFU)"
         show(f"  {flags_for(*setting):60} {speed:12,.0f} tokens/s, {use}")
         if flops > fastest:
@@ -216,49 +223,50 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
 
 
 def show(line: str) -> None:
-    if common.is_first_host():
+    if is_first_host():
         print(line, flush=True)
 
 
 @common.stage
-def main(argv: Sequence[str]) -> None:
-    args = make_parser().parse_args(argv)
-    deadline = time.monotonic() + 60 * args.minutes
-    common.start_jax(args)
-    common.training_parser(None, eval_every=0).parse_known_args(args.like, args)
-    devices = common.training_devices(args, 128)
-    if args.no_cpu and devices.on_cpu and os.getenv("JAX_PLATFORMS") != "cpu":
-        cure = "JAX_PLATFORMS=cuda or tpu shows why, and =cpu goes on without one"
-        raise UserError(f"JAX finds no TPU or GPU here; {cure}")
-    show(f"jaxchat {common.code_fingerprint()} on {devices}, bytes on each: {devices.memory}")
-    show(f"{jax.print_environment_info(return_string=True)}\nLIBTPU_INIT_ARGS={os.getenv('LIBTPU_INIT_ARGS', '')}")
-    if args.devices_only:
-        return
-    depth, context, vocab_size = (4, 256, 4096) if devices.on_cpu else (24, 2048, 32768)
-    depth, context = args.depth or depth, args.max_seq_len or context
-    heads = math.ceil(depth / 2)
-    model = Config(depth, 128 * heads, heads, heads, context, vocab_size, "SSSL")
-    check(model, devices)
-    if not args.no_sweep:
-        flops = sweep(model, devices, deadline, args.trace)
-        if args.json and common.is_first_host():
-            common.write_json(args.json, {"platform": devices.platform, "flops_per_s": flops})
-
-
-def make_parser() -> common.Parser:
+def main(argv: common.Words) -> None:
     parser = common.Parser(__doc__)
-    parser.flag("--depth", common.at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
-    parser.flag("--max-seq-len", common.at_least(64), None, "its context (default: 2048, or 256 on a CPU)")
+    flag = parser.flag
+    flag("--depth", at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
+    flag("--max-seq-len", at_least(64), None, "its context (default: 2048, or 256 on a CPU)")
     about = "flags of pretrain.py; check and start from its --attention-tile, --dtype, --matmul, --remat, --plain-xla"
-    parser.flag("--like", shlex.split, [], about)
-    parser.flag("--minutes", common.at_least(0, float), 5.0, "no trial starts later than this")
-    parser.flag("--trace", Path, None, "write a profiler trace of the best setting in this folder")
-    parser.flag("--json", Path, None, "write the platform and the sweep's best FLOP/s in this file")
+    flag("--like", shlex.split, [], about)
+    flag("--minutes", at_least(0, float), 5.0, "no trial starts later than this")
+    flag("--trace", Path, None, "write a profiler trace of the best setting in this folder")
+    flag("--json", Path, None, "write the platform and the sweep's best FLOP/s in this file")
     parser.switch("--no-sweep", "run only the checks")
     parser.switch("--devices-only", "only describe the devices, and obey --no-cpu")
     parser.switch("--no-cpu", "fail if JAX finds only a CPU, unless JAX_PLATFORMS=cpu")
     common.add_device_flags(parser)
-    return parser
+    args = parser.parse_args(argv)
+    deadline = monotonic() + 60 * args.minutes
+    common.start_jax(args)
+    common.training_parser(None, eval_every=0).parse_known_args(args.like, args)
+    devices = common.training_devices(args, 128)
+    if args.no_cpu and devices.on_cpu and os.getenv("JAX_PLATFORMS") != "cpu":
+        raise UserError(
+            "JAX finds no TPU or GPU here; JAX_PLATFORMS=cuda or tpu shows why, and =cpu goes on without one"
+        )
+    show(
+        f"jaxchat {common.code_fingerprint()} on {devices}, bytes on each: {devices.memory}\n"
+        f"{jax.print_environment_info(return_string=True)}\nLIBTPU_INIT_ARGS={os.getenv('LIBTPU_INIT_ARGS', '')}"
+    )
+    if args.devices_only:
+        return
+    depth, context, vocab_size = (4, 256, 4096) if devices.on_cpu else (24, 2048, 32768)
+    depth = args.depth or depth
+    context = args.max_seq_len or context
+    heads = ceil(depth / 2)
+    model = Config(depth, 128 * heads, heads, heads, context, vocab_size, "SSSL")
+    check(model, devices)
+    if not args.no_sweep:
+        flops = sweep(model, devices, deadline, args.trace)
+        if args.json and is_first_host():
+            common.write_json(args.json, {"platform": devices.platform, "flops_per_s": flops})
 
 
 if __name__ == "__main__":

@@ -11,23 +11,23 @@ import os
 import pickle
 import re
 import shlex
-import shutil
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import astuple
 from pathlib import Path
+from shutil import copy, copymode, rmtree
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from numpy import asarray, float32, full, ndarray
 
 import common
-from common import Checkpoint, Config, Tokenizer, UserError
+from common import Checkpoint, Config, Tokenizer, UserError, Words, own_logits, write_json
 
 nanochat = common.load_tool("import_nanochat", "an export")
 
@@ -46,7 +46,7 @@ _RENDERED = (
 )
 
 
-def _refuse(reasons: Sequence[str], cure: str) -> None:
+def _refuse(reasons: Words, cure: str) -> None:
     if reasons:
         raise UserError(f"this format cannot hold the model exactly: it has {', '.join(reasons)}.\n{cure}")
 
@@ -71,7 +71,8 @@ def _nanochat_config(config: Config) -> Config:
     theirs = Config(*astuple(config)[:7])
     reasons = []
     for name in "rotary_base qk_gain soft_cap windows".split() + _MAY_BE_SMALLER:
-        ours, fixed = getattr(config, name), getattr(theirs, name)
+        ours = getattr(config, name)
+        fixed = getattr(theirs, name)
         if ours > fixed if name in _MAY_BE_SMALLER else ours != fixed:
             reasons.append(f"{name} {ours} (not {fixed})")
     if config.width < theirs.smear_channels:
@@ -80,12 +81,11 @@ def _nanochat_config(config: Config) -> Config:
     return theirs
 
 
-def _nanochat_arrays(checkpoint: Checkpoint, theirs: Config) -> Iterator[tuple]:
+def _nanochat_arrays(checkpoint: Checkpoint, theirs: Config) -> Iterator:
     for name, spec in nanochat.specs_of(theirs).items():
-        array = np.zeros(spec.shape, np.float32)
-        if name in checkpoint.weights:
-            weight = checkpoint.weights[name]
-            array[tuple(map(slice, weight.shape))] = weight
+        array = np.zeros(spec.shape, float32)
+        weight = checkpoint.weights.get(name, array)  # a missing one stays zero
+        array[tuple(map(slice, weight.shape))] = weight
         if spec.group == "value":
             array *= checkpoint.config.value_gate_scale / theirs.value_gate_scale
         yield nanochat.their_name(name) + ".weight" * (array.ndim == 2), array
@@ -99,7 +99,7 @@ def _pickled(*values: Any) -> bytes:
 def _write_pt(path: Path, content: Any) -> None:
     """What torch.save writes for an array, or for a state dict's items: a zip with a pickle, and a file per tensor."""
 
-    def store(key: str, array: np.ndarray, kind: bytes) -> bytes:
+    def store(key: str, array: ndarray, kind: bytes) -> bytes:
         """Returns the opcodes that rebuild it. Python's pickler would need torch."""
         archive.writestr(f"archive/data/{key}", array.tobytes())
         storage = b"(%sctorch\n%sStorage\n%stQ" % (_pickled("storage"), kind, _pickled(key, "cpu", array.size))
@@ -107,7 +107,7 @@ def _write_pt(path: Path, content: Any) -> None:
         return b"ctorch._utils\n_rebuild_tensor_v2\n(%s%sccollections\nOrderedDict\n)RtR" % (storage, layout)
 
     with zipfile.ZipFile(path, "w") as archive:
-        if isinstance(content, np.ndarray):
+        if isinstance(content, ndarray):
             opcodes = store("0", content, b"Int")
         else:
             opcodes = b"}(%su" % b"".join(_pickled(name) + store(name, array, b"Float") for name, array in content)
@@ -116,9 +116,11 @@ def _write_pt(path: Path, content: Any) -> None:
 
 
 def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
-    config, step = _nanochat_config(checkpoint.config), checkpoint.run["step"]
+    config = _nanochat_config(checkpoint.config)
+    step = checkpoint.run["step"]
     source = _CHAT_STAGES.get(checkpoint.run["stage"], "base")
-    folder = work / ("base_checkpoints" if source == "base" else f"chat{source}_checkpoints") / f"d{config.depth}"
+    prefix = "" if source == "base" else "chat"
+    folder = work / f"{prefix}{source}_checkpoints/d{config.depth}"
     folder.mkdir(parents=True)
     _write_pt(folder / f"model_{step:06d}.pt", _nanochat_arrays(checkpoint, config))
     meta = {
@@ -127,7 +129,7 @@ def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         "max_seq_len": config.context,
         "total_batch_size": checkpoint.base.total_batch_size,
     }
-    common.write_json(folder / f"meta_{step:06d}.json", meta)
+    write_json(folder / f"meta_{step:06d}.json", meta)
 
     folder = work / "tokenizer"
     folder.mkdir()
@@ -149,7 +151,7 @@ _CARD = """# A jaxchat model, in Apertus's architecture
 """
 
 
-def _beyond_apertus(config: Config, weights: dict) -> list[str]:
+def _beyond_apertus(config: Config, weights: dict) -> list:
     """Apertus has no lambdas, so its stream is ours divided by their product. A norm cancels that but for epsilon."""
     parts = [part for part in "value_embeddings smear backout x0 soft_cap".split() if getattr(config, part)]
     if min(config.windows) < config.context - 1:
@@ -159,22 +161,22 @@ def _beyond_apertus(config: Config, weights: dict) -> list[str]:
     lambdas = weights["resid_lambdas"]
     divided = weights | {"resid_lambdas": np.sign(lambdas)}
     for index, scale in enumerate(abs(lambdas.cumprod())):
-        for name in (f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj"):
-            divided[name] = jnp.divide(weights[name], scale)  # by zero, it gives no numbers, which is refused
-    errors = np.subtract(common.own_logits(config, divided), common.own_logits(config, weights))
+        for name in f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj":
+            divided[name] = jax.numpy.divide(weights[name], scale)  # by zero, it gives no numbers, which is refused
+    errors = np.subtract(own_logits(config, divided), own_logits(config, weights))
     return [] if abs(errors).mean() < 5e-5 else ["resid_lambdas so near zero that the norms' epsilon shows"]
 
 
 def _as_apertus(config: Config, weights: dict) -> dict:
     """The same function under Apertus's names. What it rescales leaves `weights`, so that memory holds one copy."""
     arrays = {
-        "model.embed_tokens.weight": np.asarray(common.norm(weights["tables.wte"][: config.vocab_size])),
+        "model.embed_tokens.weight": asarray(common.norm(weights["tables.wte"][: config.vocab_size])),
         "lm_head.weight": weights["lm_head"][: config.vocab_size],
     }
     # Its rotary embedding turns the other way, which negating half of each head undoes.
-    gain = config.qk_gain * np.array([1, -1], np.float32).repeat(config.head_dim // 2)
+    gain = config.qk_gain * np.array([1, -1], float32).repeat(config.head_dim // 2)
     for index, scale in enumerate(weights["resid_lambdas"].cumprod()):
-        sign = np.full(config.width, np.sign(scale))  # which is all of the scale that a norm leaves
+        sign = full(config.width, np.sign(scale))  # which is all of the scale that a norm leaves
         layer = {f"self_attn.{name}_proj": weights[f"layers.{index}.{name}"] for name in "qkv"} | {
             "attention_layernorm": sign,
             "self_attn.q_norm": gain,
@@ -255,7 +257,7 @@ _OLLAMA_TEMPLATE = r"""{{- define "text" }}
 _NO_CALCULATOR = "There is no calculator: a reply stops at a call, such as <|python_start|>6*7. See docs/export.md."
 
 
-def _vocabulary(tokenizer: Tokenizer) -> tuple[dict, list]:
+def _vocabulary(tokenizer: Tokenizer) -> tuple:
     """The tokens in GPT-2's alphabet, which has a visible letter for each byte, and the merges that make them."""
     from gguf.vocab import bytes_to_unicode
 
@@ -263,13 +265,13 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple[dict, list]:
     ranks = {piece.decode("latin-1").translate(letters): rank for rank, piece in enumerate(tokenizer.pieces)}
     # tiktoken keeps no merges: it joins any two neighbours that make a token, the token of lowest rank first.
     splits = [(token[:at], token[at:]) for token in ranks for at in range(1, len(token))]
-    return ranks, [(left, right) for left, right in splits if left in ranks and right in ranks]
+    return ranks, list(filter(set(ranks).issuperset, splits))
 
 
 # ---- transformers
 
 
-def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, is_chat: bool, work: Path) -> None:
+def _write_hf_tokenizer(tokenizer: Tokenizer, is_chat: bool, work: Path) -> None:
     import tokenizers
     from tokenizers import pre_tokenizers
 
@@ -287,9 +289,18 @@ def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, is_chat: bool, work:
         built.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", "<|bos|> $A <|bos|> $B", bos)
     (work / "tokenizer.json").write_text(built.to_str(), "utf-8")
     (work / "chat_template.jinja").write_text(_TEMPLATE.replace("GUARD", guard), "utf-8")
-    settings = {
+
+
+def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
+    import safetensors.numpy
+
+    config, tokenizer, _, weights, *_ = checkpoint
+    special = tokenizer.special
+    is_chat = checkpoint.run["stage"] in _CHAT_STAGES
+    _write_hf_tokenizer(tokenizer, is_chat, work)
+    settings: dict = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": context,
+        "model_max_length": config.context,
         "padding_side": "left",
         "bos_token": "<|bos|>",
         "eos_token": "<|assistant_end|>",
@@ -297,19 +308,11 @@ def _write_hf_tokenizer(tokenizer: Tokenizer, context: int, is_chat: bool, work:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    common.write_json(work / "tokenizer_config.json", settings)
-
-
-def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
-    import safetensors.numpy
-
-    config, weights, special = checkpoint.config, checkpoint.weights, checkpoint.tokenizer.special
-    is_chat = checkpoint.run["stage"] in _CHAT_STAGES
-    _write_hf_tokenizer(checkpoint.tokenizer, config.context, is_chat, work)
+    write_json(work / "tokenizer_config.json", settings)
     ends = {"bos_token_id": special.bos, "eos_token_id": [*special.ends, special.python_end]}
     generation = {"do_sample": True, **_SAMPLING, "max_new_tokens": 256, "pad_token_id": special.bos, **ends}
-    common.write_json(work / "generation_config.json", generation)
-    settings: dict = {
+    write_json(work / "generation_config.json", generation)
+    settings = {
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context,
         "hidden_size": config.width,
@@ -322,7 +325,7 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         "pad_token_id": None,
     }
     if extras := _beyond_apertus(config, weights):
-        shutil.copy(Path(__file__).with_name("modeling_jaxchat.py"), work)
+        copy(Path(__file__).with_name("modeling_jaxchat.py"), work)
         shapes = jax.tree.map(lambda spec: spec.shape, common.param_specs(config))
         settings |= vars(config) | {
             "model_type": "jaxchat",
@@ -357,13 +360,13 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         arrays = _as_apertus(config, weights)
         for index in range(config.depth):
             for name, value in _XIELU.items():
-                arrays[f"model.layers.{index}.mlp.act_fn.{name}"] = np.array(value, np.float32)
-    common.write_json(work / "config.json", settings | ends)
+                arrays[f"model.layers.{index}.mlp.act_fn.{name}"] = np.array(value, float32)
+    write_json(work / "config.json", settings | ends)
     try:
         safetensors.numpy.save_file(arrays, work / "model.safetensors", {"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(error) from None
-    shutil.copymode(work / "config.json", work / "model.safetensors")  # which only its owner could read
+    copymode(work / "config.json", work / "model.safetensors")  # which only its owner could read
     code = f", with trust_remote_code=True, as it has {', '.join(extras)}" if extras else ""
     bos = "Put <|bos|> before plain text." if is_chat else "Encode a rendered chat with add_special_tokens=False."
     return f"transformers loads it by from_pretrained{code}.\n{bos}\n{_NO_CALCULATOR}"
@@ -371,21 +374,11 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 
 # ---- llama.cpp and Ollama
 
-_MODELFILE = '''FROM ./{file}
-TEMPLATE """{template}"""
-PARAMETER temperature {temperature}
-PARAMETER top_k {top_k}
-PARAMETER top_p {top_p}
-PARAMETER repeat_penalty 1
-PARAMETER num_ctx {context}
-PARAMETER num_predict 256
-'''
-
 
 def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
-    import gguf
+    from gguf import MODEL_ARCH, GGUFWriter, LlamaFileType, TokenType, get_tensor_name_map
 
-    config, weights, tokenizer = checkpoint.config, checkpoint.weights, checkpoint.tokenizer
+    config, tokenizer, _, weights, *_ = checkpoint
     reasons = _beyond_apertus(config, weights)
     if tokenizer.pattern != common.PORTABLE_PATTERN:  # Ollama has no rule for pairs of digits, or for combining marks
         reasons.append("a tokenizer made without --portable")
@@ -394,9 +387,9 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         reasons.append("tokens that no merge makes")
     _refuse(reasons, "--format hf takes this model. GGUF takes only a portable one, as PORTABLE=1 ./run.sh trains.")
 
-    writer = gguf.GGUFWriter(work / out.name, "apertus")
+    writer = GGUFWriter(work / out.name, "apertus")
     writer.add_name(out.stem)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(LlamaFileType.ALL_F32)
     writer.add_block_count(config.depth)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
@@ -406,14 +399,14 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     writer.add_rope_freq_base(config.rotary_base)
     writer.add_layer_norm_rms_eps(_EPSILON)
     for name, value in _XIELU.items():
-        writer.add_array(f"xielu.{name}", np.full(config.depth, value).tolist())
+        writer.add_array(f"xielu.{name}", full(config.depth, value).tolist())
 
     ranks, merges = _vocabulary(tokenizer)
-    kinds = [gguf.TokenType.USER_DEFINED if name in _CALCULATOR else gguf.TokenType.CONTROL for name in _SPECIAL]
+    kinds = [TokenType.USER_DEFINED if name in _CALCULATOR else TokenType.CONTROL for name in _SPECIAL]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")  # which splits text as PORTABLE_PATTERN does
     writer.add_token_list([*ranks, *_SPECIAL])
-    writer.add_token_types([gguf.TokenType.NORMAL] * len(ranks) + kinds)
+    writer.add_token_types([TokenType.NORMAL] * len(ranks) + kinds)
     writer.add_token_merges([" ".join(pair) for pair in merges] or ["no merges"])  # llama.cpp wants at least one
     writer.add_bos_token_id(config.bos)
     writer.add_add_bos_token(True)
@@ -423,7 +416,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     # llama.cpp has no normalizer, so its guard is a space, which the model reads. It has no marks of what is trained.
     writer.add_chat_template(re.sub(r" *\{%- (end)?generation -%\}\n", "", _TEMPLATE).replace("GUARD", "< |"))
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, config.depth)
+    names = get_tensor_name_map(MODEL_ARCH.APERTUS, config.depth)
     for name, array in _as_apertus(config, weights).items():
         writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", array)
     with closing(writer):
@@ -432,7 +425,15 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         writer.write_tensors_to_file()
 
     template = "{{ .Prompt }}" if checkpoint.run["stage"] == "pretrain" else _OLLAMA_TEMPLATE
-    modelfile = _MODELFILE.format(file=out.name, template=template, context=config.context, **_SAMPLING)
+    modelfile = f'''FROM ./{out.name}
+TEMPLATE """{template}"""
+PARAMETER temperature {_SAMPLING["temperature"]}
+PARAMETER top_k {_SAMPLING["top_k"]}
+PARAMETER top_p {_SAMPLING["top_p"]}
+PARAMETER repeat_penalty 1
+PARAMETER num_ctx {config.context}
+PARAMETER num_predict 256
+'''
     (work / f"{out.stem}.Modelfile").write_text(modelfile, "utf-8")
     return f"For Ollama: ollama create jaxchat -f {shlex.quote(str(out.with_suffix('.Modelfile')))}\n{_NO_CALCULATOR}"
 
@@ -444,7 +445,7 @@ _FORMATS = {"nanochat": _to_nanochat, "hf": _to_hf, "gguf": _to_gguf}
 
 
 @common.stage
-def main(argv: Sequence[str]) -> None:
+def main(argv: Words) -> None:
     parser = common.Parser(__doc__)
     parser.flag("--from", Path, None, "the checkpoint", dest="parent", metavar="DIR", required=True)
     parser.flag("--format", str, None, "see above", choices=_FORMATS, required=True)
@@ -466,7 +467,7 @@ def main(argv: Sequence[str]) -> None:
     # Each array moves into JAX's memory, so that the checks need no second copy. That also puts it in row order, and
     # safetensors would write a transposed array's memory as it lies.
     for name, weight in checkpoint.weights.items():
-        checkpoint.weights[name] = np.asarray(jnp.array(weight))
+        checkpoint.weights[name] = asarray(jax.numpy.array(weight))
     _check_known(checkpoint)
     common.check_model(checkpoint, args.other_code)
 
@@ -475,7 +476,7 @@ def main(argv: Sequence[str]) -> None:
     work = partial / "files"
     with common.lock_folder(partial):
         try:
-            shutil.rmtree(work, ignore_errors=True)  # left by an export that was killed
+            rmtree(work, ignore_errors=True)  # left by an export that was killed
             work.mkdir()
             advice = _FORMATS[args.format](checkpoint, work, out)
             os.sync()
@@ -484,7 +485,7 @@ def main(argv: Sequence[str]) -> None:
         except ModuleNotFoundError as error:
             raise UserError(f"this needs {error.name}; use ./run.sh export, or pip install '.[export]'") from None
         finally:
-            shutil.rmtree(partial, ignore_errors=True)  # NFS keeps the lock's file while it is open
+            rmtree(partial, ignore_errors=True)  # NFS keeps the lock's file while it is open
     common.log(f"wrote {out}\n{advice}")
 
 

@@ -8,12 +8,12 @@ import collections
 import pickle
 import re
 import zipfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import float32, ndarray
 
 import common
 from common import Config, UserError, log
@@ -39,7 +39,7 @@ def their_name(name: str) -> str:
     return name
 
 
-def specs_of(config: Config) -> dict[str, common.Spec]:
+def specs_of(config: Config) -> dict:
     return common.named(common.param_specs(config))
 
 
@@ -66,9 +66,9 @@ def _unpickle(path: Any, stand_ins: dict, load_storage: Any = None) -> Any:
         return Unpickler(file).load()
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *_: Any) -> np.ndarray:
+def _tensor(storage: ndarray, offset: int, shape: tuple, strides: tuple, *_: Any) -> ndarray:
     """Unlike as_strided, this checks that the tensor lies within its storage."""
-    return np.ndarray(shape, np.float32, storage, 4 * offset, [4 * stride for stride in strides])
+    return ndarray(shape, float32, storage, 4 * offset, [4 * stride for stride in strides])
 
 
 _TORCH = {
@@ -82,11 +82,11 @@ _TORCH = {
 
 def read_pt(path: Path) -> dict:
     """A state dict saved by torch: a zip with a pickle, and a file for each tensor's storage."""
-    (folder,) = zipfile.Path(path).iterdir()
+    [folder] = zipfile.Path(path).iterdir()
 
-    def load_storage(reference: tuple) -> np.ndarray:
+    def load_storage(reference: tuple) -> ndarray:
         _, dtype, key, *_ = reference
-        return np.frombuffer((folder / "data" / key).read_bytes(), dtype).astype(np.float32)
+        return np.frombuffer((folder / f"data/{key}").read_bytes(), dtype).astype(float32)
 
     return _unpickle(folder / "data.pkl", _TORCH, load_storage)
 
@@ -99,19 +99,10 @@ def _read_pickled_tokenizer(path: Path) -> common.Tokenizer:
     return tokenizer
 
 
-def _newest_model(folder: Path) -> Path:
-    """As the Hub or nanochat's own cache lays them out."""
-    found = [path for path in folder.rglob("model_*") if re.fullmatch(r"model_\d+\.(pt|npz)", path.name)]
-    folders = {str(path.parent) for path in found}
-    if len(folders) != 1:
-        raise UserError(f"{folder} holds models in {' and '.join(sorted(folders)) or 'no folder'}; name one model_N.pt")
-    return max(found, key=lambda path: int(path.stem[6:]))
-
-
 # ---- Its eras
 
 
-def _eras(context: int) -> dict[str, dict]:
+def _eras(context: int) -> dict:
     """How nanochat's model differed from today's Config, from each commit on."""
     plain = {"smear": False, "backout": False}
     early = plain | {"qk_gain": 1.0, "rotary_base": 10_000.0, "short_window": context // 2}
@@ -132,8 +123,11 @@ def _shapes(arrays: dict) -> dict:
 
 def _identify(today: Config, weights: dict, era: str | None) -> Config:
     """The config of the era that has these arrays. Its meta file names no commit."""
-    eras = {name: replace(today, **changes) for name, changes in _eras(today.context).items() if era in (None, name)}
-    fitting = [name for name in eras if _shapes(specs_of(eras[name])) == _shapes(weights)]
+    fitting = {}
+    for name, changes in _eras(today.context).items():
+        config = replace(today, **changes)
+        if era in (None, name) and _shapes(specs_of(config)) == _shapes(weights):
+            fitting[name] = config
     if not fitting:
         raise ValueError(
             f"it is no model of {f'the era {era}' if era else 'any era'} with the sizes in its meta file.\n"
@@ -144,36 +138,44 @@ def _identify(today: Config, weights: dict, era: str | None) -> Config:
             "its arrays fit two eras, which compute otherwise.\n"
             "Give --era 85b3e95 if its code is from before 2 March 2026, or else --era 324e69c, as for nanochat-jax."
         )
-    log(f"taking it for nanochat's model from commit {fitting[0]} on")
-    return eras[fitting[0]]
+    [name] = fitting
+    log(f"taking it for nanochat's model from commit {name} on")
+    return fitting[name]
 
 
 def _our_weights(today: Config, arrays: dict) -> dict:
     """Early models lack the residual scales and the vocabulary's padding. These values leave the logits as they are."""
     ours = {their_name(name): name for name in specs_of(today)}
-    weights = {"resid_lambdas": np.ones(today.depth, np.float32)}
+    weights = {"resid_lambdas": np.ones(today.depth, float32)}
     for name, array in arrays.items():
         name = re.sub(r"^_orig_mod\.|\.weight$", "", name)
-        weights[ours.get(name, name)] = np.asarray(array, np.float32)
-    for name in ("tables.wte", "lm_head"):
+        weights[ours.get(name, name)] = np.asarray(array, float32)
+    for name in "tables.wte", "lm_head":
         weights[name] = np.pad(weights[name], ((0, -len(weights[name]) % 64), (0, 0)))
     return weights
 
 
-@common.stage
-def main(argv: Sequence[str]) -> None:
+def main(argv: common.Words) -> None:
     parser = common.Parser(__doc__)
-    parser.flag("--import-nanochat", Path, None, "a model_N.pt or .npz, or a folder that holds it", required=True)
-    parser.flag("--out", Path, None, "a new folder", required=True)
+    flag = parser.flag
+    flag("--import-nanochat", Path, None, "a model_N.pt or .npz, or a folder that holds it", required=True)
+    flag("--out", Path, None, "a new folder", required=True)
     parser.switch("--overwrite", "replace an earlier import")
-    parser.flag("--tokenizer", Path, None, "a .tiktoken or .pkl file (default: tokenizer.pkl beside the model)")
-    parser.flag("--era", str, None, "nanochat's commit (default: told from the arrays)", choices=_eras(0))
+    flag("--tokenizer", Path, None, "a .tiktoken or .pkl file (default: tokenizer.pkl beside the model)")
+    flag("--era", str, None, "nanochat's commit (default: told from the arrays)", choices=_eras(0))
     args = parser.parse_args(argv)
     common.start_jax()
     check_unedited()
 
-    given = args.import_nanochat
-    model = _newest_model(given) if given.is_dir() else given
+    given = model = args.import_nanochat
+    if given.is_dir():  # take its newest model, as the Hub or nanochat's own cache lays them out
+        found = [path for path in given.rglob("model_*") if re.fullmatch(r"model_\d+\.(pt|npz)", path.name)]
+        folders = {str(path.parent) for path in found}
+        if len(folders) != 1:
+            raise UserError(
+                f"{given} holds models in {' and '.join(sorted(folders)) or 'no folder'}; name one model_N.pt"
+            )
+        model = max(found, key=lambda path: int(path.stem[6:]))
     found = list(given.rglob("tokenizer.pkl"))
     path = args.tokenizer or (found[0] if len(found) == 1 else model.with_name("tokenizer.pkl"))
     if not path.exists():
@@ -186,7 +188,7 @@ def main(argv: Sequence[str]) -> None:
         meta = common.read_json(path)
         sizes = meta["model_config"]
         sizes["window_pattern"] = sizes.get("window_pattern", "L").upper()
-        today = Config(*(sizes[name] for name in SIZES))
+        today = Config(*map(sizes.pop, SIZES))
         path = model
         weights = _our_weights(today, arrays)
         config = _identify(today, weights, args.era)

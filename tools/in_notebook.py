@@ -5,13 +5,13 @@ would keep it.
 """
 
 import importlib.metadata
-import json
 import math
 import os
-import sys
 import tomllib
+from json import dumps, loads
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen, check_output
+from sys import executable
 
 from packaging.requirements import Requirement
 
@@ -23,7 +23,7 @@ _PRETRAINING_SHARE = 0.5  # of the hours; the rest is for downloads, compiling, 
 class Stopped(Exception):
     """Ends a cell, and any that wait behind it, with one line in place of a traceback."""
 
-    def _render_traceback_(self) -> list[str]:
+    def _render_traceback_(self) -> list:
         return [str(self)]
 
 
@@ -35,14 +35,18 @@ def _is_met(wanted: Requirement) -> bool:
 class Workshop:
     """A run that is kept in `storage`, and the Python that works on it."""
 
-    def __init__(self, storage: Path | str) -> None:
+    def __init__(self, storage: Path | str):
         self.storage = Path(storage).expanduser().resolve()
         self.storage.mkdir(parents=True, exist_ok=True)
         self.run = self.storage / "run"
-        self._python = sys.executable
-        self._env = {"JAXCHAT_DATA": f"{self.storage}/data"} | os.environ  # so that downloads outlive a disconnect too
-        self._env |= {"RUN_DIR": str(self.run), "PYTHONUNBUFFERED": "1"}
-        self._env["PYTHONPATH"] = f"{_ROOT}:{os.getenv('PYTHONPATH', '')}".rstrip(":")
+        self._python = executable
+        self._env = {
+            "JAXCHAT_DATA": f"{self.storage}/data",  # so that downloads outlive a disconnect too
+            **os.environ,
+            "RUN_DIR": str(self.run),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONPATH": f"{_ROOT}:{os.getenv('PYTHONPATH', '')}".rstrip(":"),
+        }
 
     def _call(self, *command: object, **env: str) -> str:
         """Show a command's output as it comes, and return it. An interrupt lets the command save first."""
@@ -71,7 +75,7 @@ class Workshop:
 
     def sh(self, *arguments: object, **env: str) -> str:
         """Run run.sh. Through bash, since files on a Drive have no run bit."""
-        return self._call("bash", _ROOT / "run.sh", *arguments, **env)
+        return self._call("bash", f"{_ROOT}/run.sh", *arguments, **env)
 
     def python(self, *arguments: object) -> None:
         """Run a script, which can import `common`."""
@@ -82,7 +86,7 @@ class Workshop:
         project = tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]
         needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["demo"])
         missing = {wanted.name: wanted for wanted in needed if not _is_met(wanted)}
-        pip = sys.executable, *"-m pip install --quiet".split()
+        pip = executable, *"-m pip install --quiet".split()
         if "jax" in missing:
             print("This runtime has no JAX that suits jaxchat, which therefore gets its own.")
             self._call(*pip, "--upgrade", f"--target={_VENV}-uv", "uv")  # Colab's Python cannot make a venv by itself
@@ -97,14 +101,14 @@ class Workshop:
         """Check the devices, and measure their speed."""
         path = self.storage / "check.json"
         self._checked = self.sh("check", "--minutes=0", "--depth=4", "--json", path)
-        self._measured = json.loads(path.read_text())
+        self._measured = loads(path.read_text())
 
-    def _flags_for(self, hours: float) -> dict[str, str]:
+    def _flags_for(self, hours: float) -> dict:
         """The flags that size the laptop preset, which has short chat stages and scoring, to these devices."""
         for depth in range(12, 2, -2):  # a deeper model's checkpoints and tokens would not fit a free Drive
             shape = f"--depth {depth} --head-dim 128 --max-seq-len 1024 --window-pattern L --total-batch-size 131072"
             command = self._python, f"{_ROOT}/pretrain.py", *f"--dry-run --json --vocab-size 8192 {shape}".split()
-            plan = json.loads(check_output(command, env=self._env | {"JAX_PLATFORMS": "cpu"}))
+            plan = loads(check_output(command, env=self._env | {"JAX_PLATFORMS": "cpu"}))
             step_hours = plan["total_batch_size"] * plan["flops_per_token"] / self._measured["flops_per_s"] / 3600
             steps = min(plan["steps"], int(_PRETRAINING_SHARE * hours / step_hours) or 1)
             if steps == plan["steps"]:
@@ -122,15 +126,15 @@ class Workshop:
         preset = "demo" if self._measured["platform"] == "cpu" else "laptop"
         if not record.exists():
             plan = self._flags_for(hours) if preset == "laptop" else {}
-            record.write_text(json.dumps(plan | {"preset": preset, "hours": hours}))
-        plan = json.loads(record.read_text())
+            record.write_text(dumps(plan | {"preset": preset, "hours": hours}))
+        plan = loads(record.read_text())
         planned = plan.pop("hours")
         if planned != hours or plan.pop("preset") != preset:
             raise Stopped(f"Keep this run's {planned} hours and its kind of runtime, or give a new run a new STORAGE.")
         self.sh(preset, **{name: f"{flags} {self._env.get(name, '')}" for name, flags in plan.items()})
 
     def chat(self, *questions: str) -> None:
-        self.python(_ROOT / "chat.py", "--from", self.run / "rl", *(f"--prompt={text}" for text in questions))
+        self.python(f"{_ROOT}/chat.py", "--from", f"{self.run}/rl", *(f"--prompt={text}" for text in questions))
 
     def summary(self) -> str:
         """What `check` said, and the report card, which has each stage's speed."""

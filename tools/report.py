@@ -3,23 +3,18 @@
 import json
 import math
 import os
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
 
 from scipy.stats import binomtest
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import common
+from common import UserError, log, read_json
 from core_eval import CORE_TASKS, Result, core_score, means, read_scores, remarks
 
-_Columns = dict[str, dict[str, Result]]  # by stage and task
 
-
-def markdown_table(rows: list[dict[str, str]]) -> str:
+def markdown_table(rows: list[dict]) -> str:
     """Aligned, so that it reads in a terminal too. Empty columns are left out."""
     columns = []
     for heading in dict.fromkeys(chain(*rows)):
@@ -44,35 +39,19 @@ _GPT2_XL = (
 )  # fmt: skip
 
 
-def _interval(result: Result, confidence: float = 0.95) -> tuple[float, float]:
+def _interval(result: Result, confidence: float = 0.95) -> tuple:
     """Wilson's, for an accuracy."""
     return binomtest(round(result["value"] * result["rows"]), result["rows"]).proportion_ci(confidence, "wilson")
 
 
-def _falls(columns: _Columns) -> Iterator[str]:
-    """Each score that fell by more than its noise, given how many are compared."""
-    for (earlier, before), (later, after) in pairwise(columns.items()):
-        names = sorted(before.keys() & after.keys() - {"bpb"})
-        for name in names:
-            was, now, level = before[name], after[name], 1 - 0.05 / len(names)
-            # Newcombe's interval for a difference.
-            noise = math.hypot(was["value"] - _interval(was, level)[0], _interval(now, level)[1] - now["value"])
-            if was["rows"] == now["rows"] and was["value"] - now["value"] > noise:
-                yield (
-                    f"{name} fell from {was['value']:.3f} after {earlier} to {now['value']:.3f} after {later}, "
-                    f"by more than its noise of {noise:.3f}"
-                )
-
-
-def _score_card(columns: _Columns) -> list[str]:
-    """Tasks down and stages across, beside GPT-2's published scores; and then what a reader should know of them."""
-    lines: dict[str, dict] = defaultdict(lambda: dict.fromkeys(columns, ""))
+def _score_card(columns: dict) -> list[str]:
+    """Results by stage and task, beside GPT-2's published scores; and then what a reader should know of them."""
+    lines: dict = defaultdict(lambda: dict.fromkeys(columns, ""))
     notes = []
     for stage, results in columns.items():
         for name, result in results.items():
-            lines[name][stage] = f"{result['value']:.4f}"
-            if name != "bpb":
-                lines[name][stage] += " ({:.3f} to {:.3f})".format(*_interval(result))
+            interval = "" if name == "bpb" else " ({:.3f} to {:.3f})".format(*_interval(result))
+            lines[name][stage] = f"{result['value']:.4f}{interval}"
             notes += [f"- {stage}, {name}: {remark}" for remark in remarks(result)]
         for key, accuracies in means(results):
             rows = sum(results[name]["rows"] for name in accuracies)
@@ -83,9 +62,21 @@ def _score_card(columns: _Columns) -> list[str]:
     for name, small, large in zip([*CORE_TASKS, "CORE"], _GPT2, _GPT2_XL, strict=True):
         if name in lines:
             lines[name] |= {"GPT-2": f"{small:.4f}", "GPT-2 XL": f"{large:.4f}"}
-    for fall in _falls(columns):
-        notes.append(f"- **{fall}**")
-        common.log(f"warning: {fall}")
+
+    # Each score that fell by more than its noise, given how many are compared.
+    for (earlier, before), (later, after) in pairwise(columns.items()):
+        names = sorted(before.keys() & after.keys() - {"bpb"})
+        for name in names:
+            was = before[name]
+            now = after[name]
+            level = 1 - 0.05 / len(names)
+            # Newcombe's interval for a difference.
+            noise = math.hypot(was["value"] - _interval(was, level)[0], _interval(now, level)[1] - now["value"])
+            if was["rows"] == now["rows"] and was["value"] - now["value"] > noise:
+                scores = f"from {was['value']:.3f} after {earlier} to {now['value']:.3f} after {later}"
+                fall = f"{name} fell {scores}, by more than its noise of {noise:.3f}"
+                notes.append(f"- **{fall}**")
+                log(f"warning: {fall}")
     return [markdown_table([{"Task": name} | cells for name, cells in lines.items()]), "\n".join(notes)]
 
 
@@ -100,21 +91,24 @@ class _Stage:
 
     config = fingerprint = parent = None  # of the model that it hands on, and the fingerprint that it began from
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path):
         self.name = folder.name
-        self.metrics: dict[str, dict] = defaultdict(dict)  # by name and step
-        if (path := folder / "metrics.jsonl").exists():
+        self.metrics: dict = defaultdict(dict)  # by name and step
+        path = folder / "metrics.jsonl"
+        if path.exists():
             for line in map(json.loads, path.read_text().split("\n")[:-1]):  # the last may be half written
                 for key, value in line.items():
                     self.metrics[key][line["step"]] = value
-        self.summary = common.read_json(path) if (path := folder / "summary.json").exists() else {}
+        path = folder / "summary.json"
+        self.summary = read_json(path) if path.exists() else {}
         scores = read_scores(folder / "eval.json")
         try:
             model = common.load_checkpoint(folder)
-            self.config, self.fingerprint = model.config, model.fingerprint
+            self.config = model.config
+            self.fingerprint = model.fingerprint
             self.parent = model.run.get("recipe", {}).get("the parent checkpoint")
-            self.results = scores.get(model.fingerprint, {})
-        except common.UserError:
+            self.results = scores.get(self.fingerprint, {})
+        except UserError:
             # If it finished, its weights were cleared away. If not, any scores are those of a run that it replaces.
             self.results = scores.popitem()[1] if scores and self.summary else {}
 
@@ -122,16 +116,12 @@ class _Stage:
         """The last step that logged a metric, up to that of the model that the stage hands on; 0 if none did."""
         return max((step for step in self.metrics[key] if step <= self.summary.get("model_step", step)), default=0)
 
-    def may_be_parent_of(self, other: "_Stage") -> bool:
-        """If its weights were cleared away, it is taken to be."""
-        return other.parent in (None, self.fingerprint) or bool(self.summary and not self.fingerprint)
-
-    def row(self) -> dict[str, str]:
-        summary, row = self.summary, {"Stage": self.name, "Steps": f"{len(self.metrics['step']):,} (unfinished)"}
+    def row(self) -> dict:
+        row = {"Stage": self.name, "Steps": f"{len(self.metrics['step']):,} (unfinished)"}
         for heading, key in _HELD_OUT.items():
             if step := self.step_of(key):
                 row[heading] = f"{self.metrics[key][step]:.4f}"
-        if summary:
+        if summary := self.summary:
             row |= {
                 "Steps": f"{summary['steps']:,}",
                 "Step handed on": f"{summary.get('model_step', summary['steps']):,}",
@@ -166,32 +156,43 @@ def _plots(run: Path, stages: list[_Stage]) -> str:
 # ---- The card
 
 
-@common.stage
-def main(argv: Sequence[str]) -> None:
+def main(argv: common.Words) -> None:
     parser = common.Parser(__doc__)
     parser.flag("--report", Path, None, "the run's folder, which gets report.md")
     run = parser.parse_args(argv).report
-    stages: list[_Stage] = []
+    stages: list = []
     facts = []
-    if (manifest := run / "tokens/tokens.json").exists():
-        line = "- Tokenizer: {vocab_size:,} tokens, {bytes_per_token:.2f} bytes per token, {seconds:,.0f} s in tok.py"
-        facts.append(line.format_map(common.read_json(manifest)))
-    for stage in (_Stage(run / name) for name in ("base", "mid", "sft", "rl") if (run / name).is_dir()):
-        if not stages or any(earlier.may_be_parent_of(stage) for earlier in stages):
+    manifest = run / "tokens/tokens.json"
+    if manifest.exists():
+        made = read_json(manifest)
+        facts.append(
+            f"- Tokenizer: {made['vocab_size']:,} tokens, {made['bytes_per_token']:.2f} bytes per token, "
+            f"{made['seconds']:,.0f} s in tok.py"
+        )
+    for stage in (_Stage(run / name) for name in "base mid sft rl".split() if (run / name).is_dir()):
+        # A finished stage whose weights were cleared away is taken to be the parent.
+        fits = (stage.parent in (None, one.fingerprint) or (one.summary and not one.fingerprint) for one in stages)
+        if not stages or any(fits):
             stages.append(stage)
         else:
             facts.append(f"- **Left out, as not trained from the models here: {stage.name}**")
     if not (stages or (run / "tokens").is_dir()):
-        raise common.UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
+        raise UserError(f"{run} holds no run; give the folder that holds tokens/ and base/, such as runs/demo")
     for config in dict.fromkeys(stage.config for stage in stages if stage.config):
         facts.append(
             f"- Model: {common.count_params(config):,} parameters; depth {config.depth}, width {config.width}, "
             f"{config.heads} heads, context {config.context:,}, windows {config.window_pattern}"
         )
 
-    training = markdown_table([stage.row() for stage in stages])
-    parts = ["# Report card", "\n".join(facts), "## Training", training, _plots(run, stages)]
-    parts += ["## Scores, with 95% intervals", *_score_card({one.name: one.results for one in stages if one.results})]
+    parts = [
+        "# Report card",
+        "\n".join(facts),
+        "## Training",
+        markdown_table([stage.row() for stage in stages]),
+        _plots(run, stages),
+        "## Scores, with 95% intervals",
+        *_score_card({one.name: one.results for one in stages if one.results}),
+    ]
     if all(stage.results.keys().isdisjoint(CORE_TASKS) for stage in stages):
         parts.append(
             "CORE was not run. This downloads its tasks, runs them and adds them here:\n\n"
@@ -205,4 +206,4 @@ def main(argv: Sequence[str]) -> None:
             parts.append(f"## Samples from {stage.name}, step {step:,}")
             parts += [f"    {sample!r}" for sample in stage.metrics["samples"][step]]
     (run / "report.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
-    common.log(f"the report card is {run / 'report.md'}")
+    log(f"the report card is {run / 'report.md'}")

@@ -8,11 +8,13 @@ import argparse
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import exp, isnan, log, nan, ndarray, polyfit, sqrt
 from report import markdown_table
 from scipy import optimize, special
 
@@ -37,138 +39,132 @@ def critical(seeds: Any, claims: int) -> Any:
     return special.stdtrit(seeds - 1, 1 - 0.025 / claims)  # Student's t
 
 
-def difference(base: np.ndarray, variant: np.ndarray, claims: int = 1, margin: float = MARGIN) -> Difference:
+def difference(base: ndarray, variant: ndarray, claims: int = 1, margin: float = MARGIN) -> Difference:
     """A paired t test. It stays valid if the sides' seeds have nothing in common, and only gets wider."""
-    lost, won = np.isnan(variant) > np.isnan(base), np.isnan(variant) < np.isnan(base)
-    if len(base) > 2 and (lost.all() or won.all()):
-        return Difference(verdict="worse" if lost.all() else "better")
-    gaps = (variant - base)[~np.isnan(variant - base)]
-    if len(gaps) < 2:
+    lost = isnan(variant) > isnan(base)
+    won = isnan(variant) < isnan(base)
+    if len(base) > 2 and (all(lost) or all(won)):
+        return Difference(verdict="worse" if all(lost) else "better")
+    gaps = variant - base
+    gaps = gaps[~isnan(gaps)]
+    pairs = len(gaps)
+    if pairs < 2:
         return Difference(*gaps)
-    mean, spread = gaps.mean(), gaps.std(ddof=1)
-    half = critical(len(gaps), claims) * spread / math.sqrt(len(gaps))
+    mean = gaps.mean()
+    spread = gaps.std(ddof=1)
+    half = critical(pairs, claims) * spread / sqrt(pairs)
     interval = mean - half, mean + half
+    excess = abs(mean) - margin
     # A side cannot win on the seeds that it happened to survive, and within the margin there is nothing to settle.
-    if (lost if mean < 0 else won).any() or abs(mean) + half <= margin:
+    if any(lost if mean < 0 else won) or excess <= -half:
         return Difference(mean, interval)
-    if abs(mean) - half > margin:
+    if excess > half:
         return Difference(mean, interval, "better" if mean < 0 else "worse")
     seeds = np.arange(len(base) + 1, MOST_SEEDS)
-    needed = (critical(seeds, claims) + special.stdtrit(seeds - 1, 0.8)) * spread / np.sqrt(seeds)
-    return Difference(mean, interval, seeds_needed=int(seeds[needed < abs(mean) - margin].min(initial=MOST_SEEDS)))
+    needed = (critical(seeds, claims) + special.stdtrit(seeds - 1, 0.8)) * spread / sqrt(seeds)
+    return Difference(mean, interval, seeds_needed=int(seeds[needed < excess].min(initial=MOST_SEEDS)))
 
 
-def jackknife(log_estimate: Callable, bpb: np.ndarray, claims: int, low: float, high: float) -> Estimate:
+def jackknife(log_estimate: Callable, bpb: ndarray, claims: int, low: float, high: float) -> Estimate:
     """A quantity between `low` and `high` from the means over seeds, with an interval from leaving out each seed."""
-    bpb = bpb[:, ~np.isnan(bpb).any(axis=0)]
-    seeds = bpb.shape[1]
-    if not (seeds and low <= (value := np.exp(log_estimate(bpb.mean(axis=1)))) <= high):
+    bpb = bpb[:, ~isnan(bpb).any(axis=0)]
+    _, seeds = bpb.shape
+    if not (seeds and low <= (value := exp(log_estimate(bpb.mean(axis=1)))) <= high):
         return None, None
     if seeds == 1:
         return value, None
     others = [log_estimate(np.delete(bpb, seed, axis=1).mean(axis=1)) for seed in range(seeds)]
-    factor = np.exp(critical(seeds, claims) * np.std(others) * math.sqrt(seeds - 1))
+    factor = exp(critical(seeds, claims) * np.std(others) * sqrt(seeds - 1))
     return value, (value / factor, value * factor) if factor < 1000 else None
 
 
-def power_law(flops: np.ndarray, bpb: np.ndarray) -> tuple[float, float]:
+def power_law(flops: ndarray, bpb: ndarray) -> tuple:
     """The floor and the exponent of bpb = floor + a x flops^-exponent. Two points cannot show a floor."""
 
-    def fit(floor: float) -> tuple[float, float]:
-        slope, intercept = np.polyfit(np.log(flops), np.log(bpb - floor), 1)
-        return -slope, math.dist(floor + np.exp(intercept) * flops**slope, bpb)
+    def fit(floor: float) -> tuple:
+        slope, intercept = polyfit(log(flops), log(bpb - floor), 1)
+        return -slope, math.dist(floor + exp(intercept) * flops**slope, bpb)
 
-    floor = optimize.fminbound(lambda floor: fit(floor)[1], 0, 0.99 * bpb.min()) if len(flops) > 2 else 0
+    floor = optimize.fminbound(lambda floor: fit(floor)[1], 0, 0.99 * min(bpb)) if len(flops) > 2 else 0
     return floor, fit(floor)[0]
 
 
-def multiplier(flops: np.ndarray, base: np.ndarray, at: int, cost: float, variant: np.ndarray, claims: int) -> Estimate:
+def multiplier(flops: ndarray, base: ndarray, at: int, cost: float, variant: ndarray, claims: int) -> Estimate:
     """How many times the variant's FLOPs, `cost`, the base needs to match it, at size `at` of its (sizes, seeds).
 
     None if the base does not improve along the ladder, or would have to be followed far past its ends.
     """
 
-    def log_multiplier(means: np.ndarray) -> float:
-        curve, target = means[:-1], means[-1]
+    def log_multiplier(means: ndarray) -> float:
+        curve = means[:-1]
+        target = means[-1]
         floor, exponent = power_law(flops, curve)
         if max(np.diff(curve)) >= 0 or exponent <= 0 or target <= floor:
-            return math.nan
+            return nan
         # From the base's own point, so that the curve's misfit is not taken for a gain.
-        return math.log(flops[at] / cost) + math.log((curve[at] - floor) / (target - floor)) / exponent
+        return log(flops[at] / cost) + log((curve[at] - floor) / (target - floor)) / exponent
 
     bounds = min(flops) / REACH / cost, max(flops) * REACH / cost
     return jackknife(log_multiplier, np.vstack([base, variant]), claims, *bounds)
 
 
-def best_size(params: np.ndarray, bpb: np.ndarray, claims: int) -> Estimate:
+def best_size(params: ndarray, bpb: ndarray, claims: int) -> Estimate:
     """The parameters at the bottom of a parabola through one budget's (sizes, seeds). None unless it is among them."""
 
-    def log_size(means: np.ndarray) -> float:
-        curvature, slope, _ = np.polyfit(np.log(params), means, 2)
-        return -slope / (2 * curvature) if curvature > 0 else math.nan
+    def log_size(means: ndarray) -> float:
+        curvature, slope, _ = polyfit(log(params), means, 2)
+        return -slope / 2 / curvature if curvature > 0 else nan
 
     return jackknife(log_size, bpb, claims, min(params), max(params)) if len(params) > 2 else (None, None)
 
 
 # ---- The report. A row is a side at one size, as results.json holds it.
 
-Row = dict[str, Any]
+Row = common.Fields
+Rows = list[Row]
 
 
-def column(rows: list[Row], key: str) -> np.ndarray:
+def column(rows: Rows, key: str) -> ndarray:
     return np.array([row[key] for row in rows])
 
 
-def judge(base: list[Row], rows: list[Row], claims: int, margin: float) -> None:
-    """Add to a variant's rows how they compare with the base's, size by size."""
-    curve = column(base, "bpb")
-    for at, row in enumerate(rows):
-        row |= difference(curve[at], row["bpb"], claims, margin)._asdict()
-        if all(curve[at] == row["bpb"]):
-            row["notes"].append("it equals the base on every seed, so pretraining does not use the change")
-        if len(machines := {*row["machines"], *base[at]["machines"]}) > 1:
-            row["notes"].append(f"its runs and the base's were not all made alike: {'; '.join(sorted(machines))}")
-        if len(rows) > 1 and not row["budget"]:
-            gain = multiplier(column(base, "flops"), curve, at, row["flops"], row["bpb"], claims)
-            row["multiplier"], row["multiplier_interval"] = gain
-
-
-def fit_budget(rows: list[Row], budget: float, claims: int) -> Row:
+def fit_budget(rows: Rows, budget: float, claims: int) -> Row:
     """A side's best size for one budget, which the table gives in the row of the best depth that was tried."""
-    curve = [row for row in rows if row["budget"] == budget and not math.isnan(row["mean"])]
+    curve = [row for row in rows if row["budget"] == budget and not isnan(row["mean"])]
     params, interval = best_size(column(curve, "params"), column(curve, "bpb"), claims)
     if len(curve) > 1:
         min(curve, key=lambda row: row["mean"])["best"] = show(params, interval, ",.0f") or "not between these depths"
     return {"flops": budget, "params": params, "interval": interval}
 
 
-def show(value: float | None, interval: Interval, form: str) -> str:
-    if value is None:
+def show(value: Any, interval: Interval, form: str) -> str:
+    if value in (None, ""):
         return ""
-    ends = " to ".join(f"{end:{form}}" for end in interval or ())
-    return f"{value:{form}} ({ends or 'no interval'})"
+    ends = f"{interval[0]:{form}} to {interval[1]:{form}}" if interval else "no interval"
+    return f"{value:{form}} ({ends})"
 
 
-def cells(row: Row) -> dict[str, str]:
-    verdict = row.get("verdict", "")
-    if seeds := row.get("seeds_needed"):
+def cells(row: Row) -> Row:
+    row = defaultdict(str, row)  # what was not judged is blank
+    verdict = row["verdict"]
+    if seeds := row["seeds_needed"]:
         verdict += f"; {'about' if seeds < MOST_SEEDS else 'at least'} {seeds} seeds"
     return {
         "Size": row["size"],
         "Side": row["side"],
         "Best setting": " ".join(row["setting"]),
         "Bits per byte": f"{row['mean']:.4f}".replace("nan", "diverged"),
-        "Difference (95%)": show(row.get("difference"), row.get("interval"), "+.4f"),
+        "Difference (95%)": show(row["difference"], row["interval"], "+.4f"),
         "Verdict": verdict,
-        "Compute multiplier": show(row.get("multiplier"), row.get("multiplier_interval"), ".2f"),
-        "Best parameters (95%)": row.get("best", ""),
+        "Compute multiplier": show(row["multiplier"], row["multiplier_interval"], ".2f"),
+        "Best parameters (95%)": row["best"],
         "Parameters": f"{row['params']:,}",
         "Tokens": f"{row['tokens']:,}",
         "FLOPs": f"{row['flops']:.3g}",
     }
 
 
-def plot(sides: dict[str, list[Row]], path: Path) -> str:
+def plot(sides: dict, path: Path) -> str:
     os.environ.pop("MPLBACKEND", None)  # a notebook's, which may not be installed here
     try:
         from matplotlib.figure import Figure
@@ -179,21 +175,35 @@ def plot(sides: dict[str, list[Row]], path: Path) -> str:
     axes.axvline(0, color="black")
     for name, rows in sides.items():
         for row, base in zip(rows, sides["base"], strict=True):
-            gaps, label = np.subtract(row["bpb"], base["bpb"]), f"{name} {row['size']}"
+            gaps = np.subtract(row["bpb"], base["bpb"])
+            label = f"{name} {row['size']}"
             axes.plot(gaps, [label] * len(gaps), "k|")
-            if row.get("interval"):
-                axes.plot(row["interval"], [label, label], lw=6, alpha=0.5)
+            if interval := row.get("interval"):
+                axes.plot(interval, [label, label], lw=6, alpha=0.5)
     figure.savefig(path)
     return f"![Differences from the base]({path.name})"
 
 
-def report(args: argparse.Namespace, rows: list[Row], arguments: str) -> None:
-    sides = {row["side"]: [other for other in rows if other["side"] == row["side"]] for row in rows}
+def report(args: argparse.Namespace, rows: Rows, arguments: str) -> None:
+    sides = defaultdict(list)
+    for row in rows:
+        sides[row["side"]].append(row)
     base, *variants = sides.values()
-    for variant in variants:
-        judge(base, variant, len(rows) - len(base), args.margin)
+    curve = column(base, "bpb")
+    claims = len(rows) - len(base)
+    for variant in variants:  # add to its rows how they compare with the base's, size by size
+        for at, row in enumerate(variant):
+            row |= difference(curve[at], row["bpb"], claims, args.margin)._asdict()
+            if all(curve[at] == row["bpb"]):
+                row["notes"].append("it equals the base on every seed, so pretraining does not use the change")
+            if len(machines := {*row["machines"], *base[at]["machines"]}) > 1:
+                row["notes"].append(f"its runs and the base's were not all made alike: {'; '.join(sorted(machines))}")
+            if len(variant) > 1 and not row["budget"]:
+                gain = multiplier(column(base, "flops"), curve, at, row["flops"], row["bpb"], claims)
+                row["multiplier"], row["multiplier_interval"] = gain
     claims = len(sides) * len(args.flops)
     fits = {name: [fit_budget(side, budget, claims) for budget in args.flops] for name, side in sides.items()}
+
     notes = "".join(
         f"- {row['side']}{row['size'] and ' at '}{row['size']}: {note}\n" for row in rows for note in row["notes"]
     )
@@ -202,7 +212,7 @@ def report(args: argparse.Namespace, rows: list[Row], arguments: str) -> None:
     print(text)
     last = {name: rows[-1] | {"sizes": rows} for name, rows in sides.items()}  # the largest size speaks for a side
     results = {"seeds": args.seeds, "base": last.pop("base"), "variants": last, "iso_flops": fits}
-    without_nan = json.loads(json.dumps(results, default=str), parse_constant=lambda nan: None)
+    without_nan = json.loads(json.dumps(results, default=str), parse_constant=lambda _: None)
     common.write_json(args.out / "results.json", without_nan)
     picture = plot(sides, args.out / "report.png") if variants else ""
     page = f"# Comparison\n\n```sh\n./run.sh compare {arguments}\n```\n\n{text}\n{picture}\n"
