@@ -119,7 +119,7 @@ def assert_updates_are_optaxs(code, reference, tmp_path, rates=None):
     params, _ = random_state(code, config, devices)
     base, run = code.Base(192, code.Rates(), "keep"), {"step": 0, "steps": 0}
     checkpoint = code.Checkpoint(config, support.byte_tokenizer(), base, code.named(params), {}, run)
-    state = code.make_state(config, devices, checkpoint, rates=rates)
+    state = code.make_state(config, devices, checkpoint, rates=rates or code.Rates())
     step = code.compile_train_step(config, devices, rates or code.Rates(), code.Layout(8, 24, 1))
     batch = code.make_batch(devices, [[code.Example(row)] for row in TOKENS], (8, 24))
 

@@ -256,7 +256,8 @@ def test_it_reads_pretrains_own_plan_and_results_and_shows_its_refusal(tiny_toke
     row = common.read_json(tmp_path / "results.json")["base"]
     run = summary(row)
     assert (row["bpb"], row["params"], row["tokens"]) == ([run["last"]["val_bpb"]], run["params"], 6 * 512)
-    assert row["flops"] == pytest.approx(6 * 512 * common.flops_per_token(common.Config(**run["config"])), rel=1e-9)
+    config = common.load_checkpoint(Path(row["folder"], "seed_0")).config
+    assert row["flops"] == pytest.approx(6 * 512 * common.flops_per_token(config), rel=1e-9)
 
     mine, line = tmp_path / "mine", "    return jnp.square(jax.nn.relu(x))\n"
     mine.mkdir()

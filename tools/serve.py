@@ -390,7 +390,7 @@ class Server(uvicorn.Server):
         app.add_route("/{path:path}", self.respond, ["GET", "POST"])
         headers = [("X-Frame-Options", "DENY")]
         super().__init__(
-            uvicorn.Config(app, http=_Connection, headers=headers, log_level="warning", timeout_graceful_shutdown=5)
+            uvicorn.Config(app, http=_Connection, headers=headers, log_config=None, timeout_graceful_shutdown=5)
         )
 
     async def respond(self, http: Request) -> Response:
