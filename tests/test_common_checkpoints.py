@@ -77,7 +77,7 @@ def test_damage_is_reported_and_the_checkpoint_before_is_used(folder, kind, caps
     damage(folder / "step_000002" / name)
     np.testing.assert_equal(common.load_checkpoint(folder).weights, at_step(1).weights)
     assert "step_000002 is damaged" in capsys.readouterr().err
-    with pytest.raises(common.UserError, match="step_000002 holds no sound checkpoint"):
+    with pytest.raises(common.UserError, match="step_000002 holds no checkpoint that can be read"):
         common.load_checkpoint(folder / "step_000002")
 
 

@@ -75,4 +75,4 @@ def test_the_length_fits_a_users_file_but_a_named_task_gets_one_epoch(tiny_base,
     assert steps(many) == pytest.approx(3 * steps(many, "--no-fit-data"), abs=2)
     assert steps(few, "--num-iterations", 7) == 7
     assert steps("identity:100") == steps("identity:100", "--no-fit-data") < steps("identity:100", "--fit-data") == 100
-    assert not midtrain.parse_args([]).fit_data and not midtrain.parse_args(["--data", str(few), "identity"]).fit_data
+    assert not midtrain.parse_args([]).fit_data and midtrain.parse_args(["--data", str(few), "identity"]).fit_data
