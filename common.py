@@ -1661,10 +1661,9 @@ def own_logits(config: Config, weights: Fields) -> list[float]:
     return _on_host(_probe, config, params)[0, :23].ravel().tolist()
 
 
-def _signature(checkpoint: Checkpoint) -> list:
+def _signature(config: Config, weights: Fields) -> list:
     """Stored with weights, so that other code shows. While some are still near zero, only random ones show it."""
-    config = checkpoint.config
-    return [config.windows, own_logits(config, checkpoint.weights), _probe_layers(config)[0, :23].tolist()]
+    return [config.windows, own_logits(config, weights), _probe_layers(config)[0, :23].tolist()]
 
 
 def check_model(checkpoint: Checkpoint, other_code: bool = False) -> None:
@@ -1673,7 +1672,7 @@ def check_model(checkpoint: Checkpoint, other_code: bool = False) -> None:
     if other_code or not checkpoint.folder:
         return
     if checkpoint.probe:
-        is_same = all(map(_agree, checkpoint.probe, _signature(checkpoint)))
+        is_same = all(map(_agree, checkpoint.probe, _signature(checkpoint.config, checkpoint.saved)))
     else:
         is_same = load_tool("earlier_formats", "an older checkpoint").is_same_model(checkpoint)
     if not is_same:
@@ -2035,10 +2034,11 @@ class Checkpoint(NamedTuple):
     weights: Fields  # NumPy arrays by name, such as layers.0.q
     moments: Fields  # the optimizer state, as mu.lm_head and so on; empty if not kept or asked for
     run: Fields  # the stage, its recipe, the step, and so on
-    # These three come with loading.
+    # These come with loading.
     fingerprint: str = ""  # of the weights and the tokenizer
     folder: Path | None = None
-    probe: Sequence = ()  # its `_signature` by the code that saved it; formats 1 and 2 have none
+    probe: Any = None  # its `_signature` by the code that saved it; formats 1 and 2 have none
+    saved: Any = None  # the weights that this was of, since a script may put others in their place
 
 
 def named(pytree: Any) -> Fields:
@@ -2120,7 +2120,7 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "files": files,
         "base": base._asdict() | {"rates": base.rates._asdict()},
         "tokenizer": tokenizer.fingerprint,
-        "probe": _signature(checkpoint),
+        "probe": _signature(config, weights),
     }
     _tidy(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -2205,9 +2205,18 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
     check_weights(config, weights, folder)
     kept = read_arrays("moments.npz") if moments and "moments.npz" in files else {}
     base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
-    fingerprint = digest((files["weights.npz"] + record["tokenizer"]).encode())
-    run, probe = record["run"], record.get("probe", ())
-    return Checkpoint(config, load_tokenizer(folder), base, weights, kept, run, fingerprint, folder.resolve(), probe)
+    return Checkpoint(
+        config,
+        load_tokenizer(folder),
+        base,
+        weights,
+        kept,
+        record["run"],
+        digest((files["weights.npz"] + record["tokenizer"]).encode()),
+        folder.resolve(),
+        record.get("probe"),
+        {**weights},
+    )
 
 
 def _model_step(folder: Path) -> int | None:
@@ -2483,15 +2492,15 @@ class Run(ExitStack):
         def write() -> None:
             os.fsync(self._metrics.fileno())  # which also makes a mounted bucket upload it
             save_checkpoint(out / f"step_{step:06d}", checkpoint)
-            self._remove_before(step, but=spare)
+            self._remove_before(step, spare)
 
         if is_first_host():
             self._wait_for_save = self._saver.submit(write).result
         self._clock = self._saved_at = monotonic()
 
-    def _remove_before(self, limit: float, but: int = 0) -> None:
+    def _remove_before(self, limit: float, spare: int = 0) -> None:
         for folder, step in _step_folders(self._args.out).items():
-            if step < limit and step not in (but, *self.snapshots):
+            if step < limit and step not in (spare, *self.snapshots):
                 _tidy(folder, keep=())
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -2540,7 +2549,7 @@ class Run(ExitStack):
         self._end_line()
         if is_first_host():
             write_json(self._args.out / "summary.json", summary)
-            self._remove_before(self.step, but=spare)
+            self._remove_before(self.step, spare)
         log(f"{self._stage}: finished; the model is in {self._args.out}")
 
 

@@ -313,3 +313,9 @@ def test_saving_refuses_a_vocabulary_that_is_not_the_tokenizers(tmp_path):
     config = dataclasses.replace(support.random_checkpoint().config, vocab_size=320)
     with pytest.raises(common.UserError, match="tokenizer's, 265"):
         common.save_model(tmp_path, config, support.byte_tokenizer(), common.init_params(config))
+
+
+def test_a_script_may_put_other_weights_into_a_loaded_checkpoint(tiny_base):
+    checkpoint = common.load_checkpoint(tiny_base)
+    checkpoint.weights["lm_head"] = 2 * checkpoint.weights["lm_head"]
+    np.testing.assert_array_equal(common.load_model(checkpoint).params["lm_head"], checkpoint.weights["lm_head"])
