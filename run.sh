@@ -113,7 +113,7 @@ preset_demo() {
     RL="--data long-stories:1000 stories:300 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70"
     RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 14 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep taught arithmetic:500 stories:1100 spelling:200 counting:400 identity:400 --keep-rows 48"
+    KEEP="--keep taught arithmetic:500 stories:700 spelling:200 counting:400 identity:400 --keep-rows 48"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
     MID_EVAL=$CHAT_EVAL
 }
