@@ -110,10 +110,10 @@ preset_demo() {
     SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:70 spelling:500 counting:1100"
     SFT+=" --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
     # RL teaches long stories, of which the model has seen just enough to get some right.
-    RL="--data long-stories:1000 stories:300 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70"
+    RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70"
     RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 14 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep taught arithmetic:500 stories:700 spelling:200 counting:400 identity:400 --keep-rows 48"
+    KEEP="--keep taught arithmetic:500 stories:800 spelling:200 counting:300 identity:400 --keep-rows 48"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
     MID_EVAL=$CHAT_EVAL
 }
