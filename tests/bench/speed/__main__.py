@@ -136,9 +136,13 @@ def time_stage(args, title, stage, *flags):
 
 def time_sft(args):
     config, model = replace(SIZES["small"], context=2048), args.work / "untrained"
-    common.save_model(model, config, make_tokens(args, config.vocab_size)[1], common.init_params(config))
+    # The other checkout writes the model, since an older one cannot open today's format.
+    shape = ["--depth", config.depth, "--aspect-ratio", config.width // config.depth, "--head-dim", config.head_dim]
+    step = "--max-seq-len 2048 --total-batch-size 2048 --num-iterations 1 --eval-tokens 2048".split()
+    tokens = make_tokens(args, config.vocab_size)[0]
+    support.run("pretrain", "--data", tokens, *shape, *step, "--out", model, root=args.beside or support.ROOT)
     data = ["--data", "arc-easy", "arc-challenge", "gsm8k", args.data / "chat" / "mtbench101.jsonl"]
-    flags = ["--from", model, *data, "--num-iterations", 24, "--eval-tokens", 32 * 2048]
+    flags = ["--from", model, *data, "--num-iterations", 24, "--eval-tokens", 32 * 2048, "--init-lr-frac", 0.02]
     time_stage(args, "SFT, small at context 2,048, 24 steps", "sft", *flags)
 
 
