@@ -240,9 +240,7 @@ def test_a_stored_file_opens_as_the_same_model(name, capsys):
 def test_the_stored_file_of_format_3_knows_other_weights_from_its_own():
     checkpoint = common.load_checkpoint(TESTS / "format_3")
     with pytest.raises(common.UserError, match="--other-code"):
-        common.check_model(
-            checkpoint._replace(weights=checkpoint.weights | {"lm_head": -checkpoint.weights["lm_head"]})
-        )
+        common.check_model(checkpoint._replace(saved=checkpoint.weights | {"lm_head": -checkpoint.weights["lm_head"]}))
 
 
 @pytest.mark.parametrize(
