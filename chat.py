@@ -153,7 +153,8 @@ def _write(model: Model, row: Row) -> Iterator[bytes]:
     """Generate a reply, and yield its tokens as they read."""
     config, _, devices, _ = model
     cache = common.fill_cache(model, [row.prompt], devices.count)
-    cache = common.widen(config, devices, {}, cache, capacity=common.bucket(len(row.prompt) + row.sampling.max_tokens))
+    capacity = devices.bucket(max(cache.tokens.shape[1], len(row.prompt) + row.sampling.max_tokens))
+    cache = common.widen(config, devices, {}, cache, capacity=capacity)
     rows = [row] + [None] * (devices.count - 1)
     while not row.done:
         known = len(row.reply.tokens)
@@ -188,6 +189,13 @@ def _answer(model: Model, args: Namespace, history: Turns, question: str) -> Non
     history.append((question, [*answer, special.assistant_end]))
 
 
+def _rehearse(model: Model, args: Namespace, history: Turns) -> None:
+    """Write a few tokens after a prompt about as long as the next, so that its programs are compiled."""
+    length = sum(len(question) // 3 + len(answer) for question, answer in history if not args.raw)
+    prompt = Prompt([0] * min(length + 24, prompt_room(model, args.max_tokens)))
+    next(_write(model, Row(model, prompt, *settings(args))))
+
+
 def _converse(model: Model, args: Namespace) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
@@ -196,6 +204,7 @@ def _converse(model: Model, args: Namespace) -> None:
     history: Turns = []
     while True:
         try:
+            rehearsed = common.in_background(_rehearse, model, args, history[:])  # while the user types
             print()
             question = input("> ").strip()
             if question == "/quit":
@@ -204,6 +213,7 @@ def _converse(model: Model, args: Namespace) -> None:
                 history = []
                 log("(cleared)")
             elif question:
+                rehearsed()
                 _answer(model, args, history, question)
         except EOFError:
             print()

@@ -20,6 +20,7 @@ C channels of a head, V vocabulary. Matrices are (out, in), as in torch.
 from __future__ import annotations
 
 import ast
+import gc
 import operator
 import os
 import re
@@ -699,7 +700,7 @@ def compile_train_step(
     With `metrics`, the loss comes in a dictionary of numbers that `Run.record` logs. `extra` is that of any one batch.
     """
 
-    def train_step(state: State, batch: Batch, schedule: Schedule) -> tuple[State, Any]:
+    def train_step(state: State, batch: Batch, schedule: Schedule, rates: Rates) -> tuple[State, Any]:
         measured, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch, lengths, loss)
         # Skip the update if no target has weight, as Muon would normalise its leftover momentum into a full step.
         multiplier: Any = schedule.multiplier * _counted(batch).any()
@@ -711,7 +712,8 @@ def compile_train_step(
         measured["lr_multiplier"] = multiplier
         return State(params, moments), measured if metrics else measured["loss"]
 
-    return _compile_step(train_step, config, devices, layout, extra)
+    # The rates are an argument, so that runs which differ only in them share one compiled program.
+    return partial(_compile_step(train_step, config, devices, layout, extra), rates=Rates(*map(float, rates)))
 
 
 # ======================================================================================================================
@@ -865,6 +867,7 @@ class Devices(Plain):
     tile: int | None = None  # of the attention kernel, in place of its default
     remat: bool = False
     matmul: str | None = None  # "fp8" for the layers' matmuls in training
+    one_hot: bool = False  # whether the tables' gradient is a matmul, in place of a scatter
     training: bool = False  # set inside the train step, where some kernels differ
     tuned: bool = True  # whether the train step is compiled with tools/chips.py's options for XLA
     memory: int = 0  # the bytes that each accelerator offers; 0 on a CPU, or without tools/chips.py
@@ -897,6 +900,10 @@ class Devices(Plain):
             return gcd(round_up(length, 128), round_up(self.tile or 512, 128))
         return self.tile or max(64, round_up(length // 8, 64))  # every block adds to the compile time
 
+    def bucket(self, length: int) -> int:
+        """What inference pads to. A chip takes 512, 2048, 8192...: it computes padding sooner than it compiles."""
+        return bucket(length) if self.on_cpu else 512 * 4 ** max(0, ceil(log2(length / 512) / 2))
+
     def sharding(self, *spec: Any) -> NamedSharding:
         return NamedSharding(self.mesh, P(*spec))
 
@@ -928,7 +935,8 @@ class Devices(Plain):
         return super().from_heads(y, weight)
 
     def look_up(self, table: Array, ids: Array, dtype: Any) -> Array:
-        return _cast_and_gather(table, ids, dtype)
+        gather = load_tool("chips", "--one-hot").one_hot_look_up if self.one_hot else _cast_and_gather
+        return gather(table, ids, dtype)
 
     def elementwise(self, function: Callable, x: Array) -> Array:
         """Keep only the input for the backward pass, and let JAX differentiate the function there.
@@ -1048,6 +1056,15 @@ def parallel_map(function: Callable, items: Iterable) -> Iterator:
             yield waiting.pop(0).result()
 
 
+def in_background(function: Callable, *arguments: Any, **options: Any) -> Callable:
+    """Start a call in another thread. The function that is returned waits for its result.
+
+    Several hosts must do all things in one order, so there it is that function that makes the call.
+    """
+    call = partial(function, *arguments, **options)
+    return call if jax.process_count() > 1 else ThreadPoolExecutor(1).submit(call).result
+
+
 # ---- The weights and the optimizer state
 
 
@@ -1102,7 +1119,7 @@ def make_state(
         return State(params, jit(init, out_shardings=tree_map(lambda x: x.sharding, shapes.moments))(params))
 
 
-def _working_copy(devices: Devices, params: Params) -> Params:
+def working_copy(devices: Devices, params: Params) -> Params:
     """All the weights on every device. Matrices are cast first, which halves the traffic."""
     return tree_map(lambda w: reshard(w.astype(devices.dtype) if w.ndim >= 2 else w, devices.sharding()), params)
 
@@ -1111,7 +1128,7 @@ def make_model(config: Config, tokenizer: Tokenizer, devices: Devices, params: P
     """A model to run, from plain arrays or from the sharded weights of a `State`."""
     if not isinstance(getattr(params["lm_head"], "sharding", None), NamedSharding):
         params = _place(named(params), param_shapes(config, devices))
-    return Model(config, tokenizer, devices, jit(_working_copy, static_argnums=0)(devices, params))
+    return Model(config, tokenizer, devices, jit(working_copy, static_argnums=0)(devices, params))
 
 
 # ---- The step's rows
@@ -1173,7 +1190,7 @@ def _sum_over_devices(devices: Devices, local: Callable, params: Params, batch: 
         loss, gradients = local(*arguments)
         return lax.psum(loss, AXIS), tree_map(total, gradients, specs)
 
-    return on_each_device(_working_copy(devices, params), batch, cuts)
+    return on_each_device(working_copy(devices, params), batch, cuts)
 
 
 # For each shape of microbatch, as (rows, length): a device's first row in that shape, and how many microbatches follow.
@@ -1225,9 +1242,9 @@ def _for_each_microbatch(add: Callable, totals: Any, rows: Batch, microbatch: in
     return totals
 
 
-def choose_lengths(devices: Devices, layout: Layout, typical: Ints, rows: float) -> Ints:
+def choose_lengths(config: Config, devices: Devices, full: int, typical: Ints, rows: float) -> Ints:
     """The `lengths` that are worth compiling, for a run of about `rows` rows with lengths like those in `typical`."""
-    return load_tool("chips").choose_lengths(devices, layout, typical, rows) if has_tool("chips") else [layout.length]
+    return load_tool("chips").choose_lengths(config, devices, full, typical, rows) if has_tool("chips") else [full]
 
 
 def _sharded_update(optimizer: Any, gradients: Params, state: State, loss: Array) -> Any:
@@ -1248,7 +1265,7 @@ def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layo
     batch = Batch(rows(int32), rows(int32), rows(float32), extra)
     outputs = tree_map(lambda like: like.sharding, state), devices.sharding()
     with set_mesh(devices.mesh):
-        lowered = jit(step, donate_argnums=0, out_shardings=outputs).lower(state, batch, Schedule(1.0))
+        lowered = jit(step, donate_argnums=0, out_shardings=outputs).lower(state, batch, Schedule(1.0), rates=Rates())
         compiled = lowered.compile(devices.compiler_options)
     if compiled.input_shardings[0][2].weight_decay is None:  # JAX drops an argument that nothing reads
         log("warning: the optimizer does not read schedule.weight_decay, so --weight-decay does nothing")
@@ -1421,12 +1438,12 @@ def target_log_probs(config: Config, devices: Devices, params: Params, batch: Ba
     return lax.map(of_chunk, _in_chunks(devices, hidden, batch.targets)).reshape(batch.targets.shape)
 
 
-_log_probs = row_program(target_log_probs)
+row_log_probs = row_program(target_log_probs)
 
 
 def log_probs(model: Model, batch: Batch) -> Array:
     """`target_log_probs` under a model, compiled, with the rows spread over its devices."""
-    return _log_probs(model.config, model.devices, model.params, batch)
+    return row_log_probs(model.config, model.devices, model.params, batch)
 
 
 def bits_per_byte(model: Model, rows: list[Row], layout: Layout, lengths: Ints = ()) -> float:
@@ -1449,7 +1466,8 @@ def bits_per_byte(model: Model, rows: list[Row], layout: Layout, lengths: Ints =
 
 def score_tokens(model: Model, tokens: Ints) -> NDArray:
     """The loss, in nats, of each token after the first."""
-    batch = make_batch(model.devices, [[Example(np.array(tokens))]], (model.devices.count, bucket(len(tokens) - 1)))
+    devices = model.devices
+    batch = make_batch(devices, [[Example(np.array(tokens))]], (devices.count, devices.bucket(len(tokens))))
     return -to_host(log_probs(model, batch))[0, : len(tokens) - 1]
 
 
@@ -1471,7 +1489,8 @@ def fill_cache(model: Model, prompts: Sequence[Ints], rows: int, length: int = 0
             "this model gives other logits from its cache than from a full pass, so it cannot sample, chat or take "
             "CORE. A layer that reads earlier positions must keep them with `remember`, in common.py"
         )
-    tokens = np.zeros((rows, length or bucket(max(map(len, prompts)))), int32)
+    least = 128 // rows  # so few tokens take no time worth a program of their own
+    tokens = np.zeros((rows, length or devices.bucket(max(least, *map(len, prompts)))), int32)
     for row, prompt in enumerate(prompts):
         tokens[row, : len(prompt)] = prompt
     return prefill(config, devices, params, *split_rows(devices, tokens))
@@ -1518,28 +1537,28 @@ def cache_room(config: Config, devices: Devices) -> int:
 def prompts_that_fit(config: Config, devices: Devices, room: int, length: int, samples: int = 1) -> int:
     """How many prompts fit in `room` bytes of cache on each device, when each gets `samples` rows of `length`."""
     token_bytes = 2 * config.depth * config.kv_heads * config.head_dim * jnp.dtype(devices.dtype).itemsize
-    fitting = room // (samples * token_bytes * bucket(length))
+    fitting = room // (samples * token_bytes * devices.bucket(length))
     most = max(1, min(fitting, 64 // samples if devices.on_cpu else 64))
     return devices.count * 2 ** int(log2(most))
 
 
-_BURST = 16  # steps
+BURST = 16  # steps
 
 
-def _complete(model: Model, groups: list) -> None:
-    """Decode one batch to its end. A group is a list of `Continuation`s that share a prompt, which runs once."""
+def _complete(model: Model, groups: list, count: int) -> None:
+    """Decode a batch of `count` groups to its end. A group's `Continuation`s share a prompt, which runs once."""
     config, _, devices, _ = model
-    copies, count = len(groups[0]), devices.count * _power_of_two(ceil(len(groups) / devices.count))
+    copies = len(groups[0])
     slots = [*chain(*groups)] + [None] * copies * (count - len(groups))
     cache = fill_cache(model, [group[0].prompt for group in groups], count)
     # A CPU spends much of a batch's step on reading the cache, so there it starts small, and grows.
     grows = devices.on_cpu and len(slots) > devices.count
     while running := [row for row in chain(*groups) if not row.done]:
-        soon = max(32, *(len(row.reply.tokens) + _BURST for row in running)) if grows else sys.maxsize
-        capacity = bucket(max(len(row.prompt) + min(soon, row.sampling.max_tokens) for row in running))
+        soon = max(32, *(len(row.reply.tokens) + BURST for row in running)) if grows else sys.maxsize
+        capacity = devices.bucket(max(len(row.prompt) + min(soon, row.sampling.max_tokens) for row in running))
         if copies > 1 or capacity > cache.tokens.shape[1]:
             cache, copies = widen(config, devices, {}, cache, copies=copies, capacity=capacity), 1
-        cache = advance(model, cache, slots, _BURST)
+        cache = advance(model, cache, slots, BURST)
 
 
 def generate(model: Model, prompts: Sequence[Tokens], sampling: Sampling, samples: int = 1) -> list[list[Reply]]:
@@ -1556,9 +1575,11 @@ def generate(model: Model, prompts: Sequence[Tokens], sampling: Sampling, sample
     room = cache_room(config, devices)
     if devices.on_cpu:  # a step reads the weights and the cache, so past twice the weights' size it gains little speed
         room = min(room, max(2**25, 8 * count_params(config)))
-    batches = []
+    batches, sizes = [], []  # the last is padded to its size, so that it needs no programs of its own
+    for_all = devices.count * _power_of_two(ceil(len(groups) / devices.count))
     while waiting:
         size = prompts_that_fit(config, devices, room, len(waiting[0][0].prompt) + sampling.max_tokens, samples)
+        sizes.append(min(size, for_all))
         batches.append(waiting[:size])
         del waiting[:size]
     # Most of a step on a CPU uses one core, so two batches run at a time.
@@ -1566,7 +1587,7 @@ def generate(model: Model, prompts: Sequence[Tokens], sampling: Sampling, sample
         for batch in batches:
             on_exit.callback(batch.clear)  # which ends it, or Ctrl-C would wait for whole batches
         each = pool.map if devices.on_cpu and devices.count == 1 else map
-        done = each(partial(_complete, model), batches)
+        done = each(partial(_complete, model), batches, sizes)
         list(progress(done, total=len(batches), desc="generating", leave=False, delay=2))
     return [[row.reply for row in group] for group in groups]
 
@@ -1961,7 +1982,7 @@ def read_shard(stem: Path | str, shard: Fields, dtype: str) -> NDArray:
         is_parted = (tokens[ends[:-1]] == tokens[0]).all() and len(np.unique(ends)) == shard["documents"]
         if is_parted and ends[-1] == len(tokens) == shard["tokens"] and crc32(tokens.data) == shard["crc32"]:
             return tokens
-    raise UserError(f"{stem}.tokens or its .lengths is damaged, missing or cut; copy them again, or run tok.py again")
+    raise UserError(f"{stem}.tokens or its .lengths is damaged or missing; remove them, and run tok.py again")
 
 
 class Corpus:
@@ -2039,6 +2060,7 @@ class Checkpoint(NamedTuple):
     folder: Path | None = None
     probe: Any = None  # its `_signature` by the code that saved it; formats 1 and 2 have none
     saved: Any = None  # the weights that this was of, since a script may put others in their place
+    read: Any = None  # if it was loaded without its arrays, this loads it with them
 
 
 def named(pytree: Any) -> Fields:
@@ -2049,6 +2071,25 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def _copy_out(leaf: Any) -> Callable:
+    """Copy an array to the host, once. The function that is returned joins its shards, in any thread."""
+    array = random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+    dtype = float32 if array.dtype == jnp.bfloat16 else array.dtype  # which NumPy cannot store
+    if not array.is_fully_addressable:
+        return partial(np.asarray, to_host(array), dtype)
+    shards = [shard for shard in array.addressable_shards if not shard.replica_id]
+    pieces = jax.device_get([shard.data for shard in shards])
+
+    def join() -> NDArray:
+        whole = np.empty(array.shape, dtype)
+        for shard in reversed(shards):
+            whole[shard.index] = pieces.pop()
+        return whole
+
+    # A CPU's pieces are no copies, and the next step writes over them.
+    return partial(np.asarray, join()) if shards[0].device.platform == "cpu" else join
+
+
 def host_arrays(pytree: Any) -> Fields:
     """One array at a time, so that no device ever holds the whole state. All hosts must call this together.
 
@@ -2056,9 +2097,8 @@ def host_arrays(pytree: Any) -> Fields:
     """
     arrays: Fields = {}
     for path, leaf in tree_leaves_with_path(pytree):
-        array = to_host(random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf))
-        array = array.astype(float32) if array.dtype == jnp.bfloat16 else array  # which NumPy cannot store
-        first = arrays.setdefault(array_name(path), array)
+        array = leaf() if callable(leaf) else _copy_out(leaf)()
+        first: Any = arrays.setdefault(array_name(path), array)
         if first is not array and not np.array_equal(first, array):
             arrays[keystr(path)] = array
     return arrays
@@ -2182,7 +2222,7 @@ def _fields_of(kind: type, stored: Fields) -> Fields:
     return {name: stored[name] for name in stored if name in kind.__annotations__}
 
 
-def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
+def _read_checkpoint(folder: Path, moments: bool, arrays: bool) -> Checkpoint:
     record = unpackb(_file(folder, MARKER).read_bytes())
     version, files, checksum = record["format"], record["files"], record.pop("checksum", "")  # format 1 has none
     if (checksum or version != 1) and checksum != digest(packb(record)):
@@ -2195,14 +2235,16 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
         if _npz_fingerprint(path := _file(folder, name)) != files[name]:
             raise ValueError(f"{name} is not the file that was saved here")
         with ZipFile(path) as archive:
-            return {name.removesuffix(".npy"): np.load(BytesIO(archive.read(name))) for name in archive.namelist()}
+            names = archive.namelist() if arrays else []
+            return {name.removesuffix(".npy"): np.load(BytesIO(archive.read(name))) for name in names}
 
     # A field that the checkpoint lacks takes its default. One that this code lacks is left to `check_model`.
     config = Config(**_fields_of(Config, unpackb(packb(record["config"]), use_list=False)))  # with tuples, to be hashed
     if digest(_file(folder, _TOKENIZER).read_text("utf-8-sig").encode()) != record["tokenizer"]:
         raise ValueError("tokenizer.tiktoken is not the tokenizer that these weights were trained with")
     weights = read_arrays("weights.npz")
-    check_weights(config, weights, folder)
+    if arrays:
+        check_weights(config, weights, folder)
     kept = read_arrays("moments.npz") if moments and "moments.npz" in files else {}
     base = Base(**record["base"] | {"rates": Rates(**record["base"]["rates"])})
     return Checkpoint(
@@ -2216,6 +2258,7 @@ def _read_checkpoint(folder: Path, moments: bool) -> Checkpoint:
         folder.resolve(),
         record.get("probe"),
         {**weights},
+        None if arrays else partial(load_checkpoint, folder, moments),
     )
 
 
@@ -2226,13 +2269,16 @@ def _model_step(folder: Path) -> int | None:
     return summary.get("model_step", summary.get("steps"))
 
 
-def load_checkpoint(folder: Path | str, moments: bool = False) -> Checkpoint:
-    """The checkpoint in `folder`. Of a stage's folder, the one that it hands on, or else its newest sound one."""
+def load_checkpoint(folder: Path | str, moments: bool = False, arrays: bool = True) -> Checkpoint:
+    """The checkpoint in `folder`. Of a stage's folder, the one that it hands on, or else its newest sound one.
+
+    Work that is probably finished asks for no `arrays`. `load_model` and `Run.start` then read them, if it is not.
+    """
     folder = Path(folder)
     problem = f"{folder} holds no {MARKER}; give the folder that a training stage wrote, such as runs/demo/sft"
     for candidate in _checkpoint_folders(folder):
         try:
-            checkpoint = _read_checkpoint(candidate, moments)
+            checkpoint = _read_checkpoint(candidate, moments, arrays)
         except (UserError, MemoryError):
             raise
         except Exception as error:  # zipfile and msgpack raise many kinds
@@ -2250,6 +2296,7 @@ def load_model(checkpoint: Checkpoint | Path | str, dtype: str | None = None, ot
     """A checkpoint, or the folder of one, on all the devices."""
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_checkpoint(checkpoint)
+    checkpoint = checkpoint.read() if checkpoint.read else checkpoint
     check_model(checkpoint, other_code)
     config, tokenizer, _, weights, *_ = checkpoint
     return make_model(config, tokenizer, choose_devices(config.head_dim, dtype), weights)
@@ -2334,7 +2381,7 @@ class Run(ExitStack):
             # Weights of other shapes are other work. A failure to read is not, as it may pass.
             with suppress(_OtherShapes) if args.overwrite else nullcontext():
                 if is_checkpoint(out):
-                    self._take_up(load_checkpoint(out, moments=True))
+                    self._take_up(load_checkpoint(out, moments=True, arrays=not _model_step(out)))
             self.push(lock.pop_all())
         self._about |= {"stage": stage, "flags": flags}
 
@@ -2356,9 +2403,11 @@ class Run(ExitStack):
         `model` is the config, the tokenizer and the `Base`, as a checkpoint begins. `facts` are for later stages.
         """
         args, origin, config = self._args, self._origin, model[0]
-        self._model, self._tokens = model[:3], prod(layout.shape)
-        # The tool checks the disk, and leaves generation only the memory that the state does not take.
-        self._devices = load_tool("chips").reserve(args, config, devices, steps) if has_tool("chips") else devices
+        self._model, self._tokens, self._devices = model[:3], prod(layout.shape), devices
+        if has_tool("chips"):  # it checks the disk, and readies the devices and the programs for evaluating
+            self._devices = load_tool("chips").prepare(args, self._stage, config, devices, layout, steps)
+        if origin and origin.read:
+            origin = origin.read()
         self._about = {"id": token_hex(8)} | facts | self._about  # the id is for the trackers
         self.length = self.length or steps
         log(f"{self._stage}: {self.length:,} steps of {layout.rows} x {layout.length} tokens on {devices}")
@@ -2389,6 +2438,7 @@ class Run(ExitStack):
             file.seek(0)
             file.truncate(sum(map(len, islice(file, max(0, self.step - 1)))))
         self._saver = self.enter_context(ThreadPoolExecutor(1))
+        self._last_save = self.step, self.best_step
         self._wait_for_save: Callable = list  # there is none yet, and this returns at once
         self.push(self._finish)  # for when the `with` block ends
         self._clock = self._saved_at = monotonic()
@@ -2482,20 +2532,22 @@ class Run(ExitStack):
         self._wait_for_save()  # the one before, which raises its error if it had one
         state, step, out = self._state, self.step, self._args.out
         # Nothing resumes from the last step, and only a base model's optimizer state passes on to another stage.
-        moments = host_arrays(state.moments) if step < self.length or self._stage == "pretrain" else {}
-        if moments and model_weights(state) is not state.params:
-            moments |= host_arrays({_TRAINED: state.params})
-        checkpoint = Checkpoint(*self._model + (host_arrays(model_weights(state)), moments, self._kept()))
+        moments = state.moments if step < self.length or self._stage == "pretrain" else ()
+        trained = {_TRAINED: state.params} if moments and model_weights(state) is not state.params else {}
+        weights, moments, trained = tree_map(_copy_out, (model_weights(state), moments, trained))
         earlier = [at for at in _step_folders(out).values() if at < step]
-        spare = self.best_step if self.best_step in earlier else max(earlier, default=0)
+        newest, kept, (before, best_before) = max(earlier, default=0), self._kept(), self._last_save
 
         def write() -> None:
             os.fsync(self._metrics.fileno())  # which also makes a mounted bucket upload it
-            save_checkpoint(out / f"step_{step:06d}", checkpoint)
-            self._remove_before(step, spare)
+            self._remove_before(min(before, newest), best_before)  # all that resuming does not need, to save disk
+            arrays = host_arrays(weights), host_arrays(moments) | host_arrays(trained)
+            save_checkpoint(out / f"step_{step:06d}", Checkpoint(*self._model + (*arrays, kept)))
+            self._remove_before(step, kept["best_step"] if kept["best_step"] in earlier else newest)
 
         if is_first_host():
             self._wait_for_save = self._saver.submit(write).result
+        self._last_save = step, self.best_step
         self._clock = self._saved_at = monotonic()
 
     def _remove_before(self, limit: float, spare: int = 0) -> None:
@@ -2711,6 +2763,8 @@ def fetch_sources(texts: Words, reading: Reading | None = None) -> str:
         if is_named(source):
             with feeder("tasks") as tasks:
                 tasks.fetch(name, split)
+                if reading:
+                    tasks.fetch(name, "test")  # to validate on
         else:
             name = f"files-{fingerprint_files(source_files(source))}"
             if reading:
@@ -2738,11 +2792,13 @@ def _questions(rows: Conversations) -> list[Words]:
 
 
 def _held_out(rows: Conversations) -> Conversations:
-    """Those with 4% of the openings, or with 500 at most. The same rows always give the same ones."""
-    questions = _questions(rows)
-    openings = sorted({own[0] for own in questions if own})
-    chosen = set(openings[: min(500, len(openings) - 1, len(openings) // 25 or 1)])
-    return list(compress(rows, (own and own[0] in chosen for own in questions)))
+    """Those whose opening's hash is in the lowest 4% of its range, or else the lowest.
+
+    So a question is held out of every file that has it, and of a file's first rows as of the whole.
+    """
+    openings = [own[0] if own else "z" for own in _questions(rows)]
+    limit = max(f"{2**64 // 25:016x}", min(*openings, "g"))  # a digest is sixteen hexadecimal digits
+    return [row for row, opening in zip(rows, openings, strict=True) if opening <= limit]
 
 
 def keep_apart(train: Conversations, val: Conversations) -> tuple[Conversations, Conversations]:
@@ -2756,7 +2812,8 @@ def keep_apart(train: Conversations, val: Conversations) -> tuple[Conversations,
     kept = list(compress(train, (openings.isdisjoint(own) and asked.isdisjoint(own[:1]) for own in others)))
     if not (kept and openings):
         raise UserError("training and validation each need questions of their own; add more, or give other --val-data")
-    log(f"{len(train) - len(kept):,} conversations are kept out of training, for validation")
+    if len(kept) < len(train):
+        log(f"{len(train) - len(kept):,} conversations are kept out of training, for validation")
     return kept, list(compress(val, held))
 
 
@@ -2765,7 +2822,7 @@ def load_mixture(
 ) -> tuple[Conversations, Conversations]:
     """Training conversations, with their repeats, and validation ones.
 
-    Without `val_sources`, generated tasks give test problems, and any other source gives up a few of its own.
+    Without `val_sources`, a named task gives some of its test split, and a file gives up a few of its own.
     """
     train = []
     val = [row for text in val_sources for row in load_conversations(parse_source(text), tokenizer, 0, reading)]
@@ -2775,7 +2832,7 @@ def load_mixture(
         train += rows * source.repeat
         if val_sources:
             continue
-        if is_named(source) and source.name in load_tool("tasks").GENERATED:
+        if is_named(source):  # an earlier stage may have trained on any of its training split
             val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
         else:
             val += _held_out(rows)
@@ -3068,6 +3125,7 @@ def stage(main: Callable) -> Callable:
 def run_script(main: Callable) -> None:
     """Run a stage, turning the failures that are not bugs into one line and an exit status."""
     code_fingerprint()  # now, since the files may be edited during the run
+    gc.freeze()  # what was imported is no garbage, and looking through it slows tracing and exiting
     status = 1
     try:
         return main()
@@ -3161,6 +3219,7 @@ def training_parser(description: Any, eval_every: int) -> Parser:
     flag("--attention-tile", int, None, about, choices=[64, 128, 256, 512, 1024])
     switch("--remat", "compute activations twice, to need far less memory")
     flag("--matmul", str, None, "eight-bit matmuls in the layers, for Ada, Hopper and later", choices=["fp8"])
+    switch("--one-hot", "sum the embeddings' gradient by a matmul; changes only speed, which ./run.sh check times")
     switch("--plain-xla", "on a GPU, compile with XLA's own defaults")
     flag("--eval-every", at_least(-1), eval_every, "steps between validations; 0 for the end only")
     flag("--save-every", at_least(-1), 0, "steps between checkpoints; 0 to go by time only")
@@ -3177,7 +3236,8 @@ def training_devices(args: Namespace, head_dim: int, among: Any = None) -> Devic
     devices = choose_devices(head_dim, args.dtype, among)
     if args.matmul:
         load_tool("chips", "--matmul").check_fp8(devices)
-    return replace(devices, tile=args.attention_tile, remat=args.remat, matmul=args.matmul, tuned=not args.plain_xla)
+    devices = replace(devices, tile=args.attention_tile, remat=args.remat, matmul=args.matmul)
+    return replace(devices, one_hot=args.one_hot, tuned=not args.plain_xla)
 
 
 def given_rates(args: Namespace, defaults: Rates) -> Rates:
@@ -3232,7 +3292,7 @@ def open_inputs(args: Namespace, reading: Reading, moments: bool = False) -> tup
         raise UserError("--from and --out are required")
     data, val_data = fetch_sources(args.data), fetch_sources(args.val_data)
     start_jax(args)
-    parent = load_checkpoint(args.parent, moments=moments)
+    parent = load_checkpoint(args.parent, moments, arrays=not (args.preview or _model_step(args.out)))
     if args.preview:
         load_tool("preview", "--preview").show(args, parent, reading)
         raise _Done

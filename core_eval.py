@@ -13,7 +13,7 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 from statistics import fmean, mode
@@ -206,7 +206,7 @@ def _scorer(model: Model, microbatch: int | None) -> Scorer:
 
 def _score(model: Model, microbatch: int | None, rows: list[list[Option]]) -> list[list[Score]]:
     """Score rows in batches of one bucket. Every host makes the same batches."""
-    buckets = {at: common.bucket(max(len(tokens) for tokens, _ in row)) for at, row in enumerate(rows) if row}
+    buckets = {at: model.devices.bucket(max(len(x.tokens) for x in row)) for at, row in enumerate(rows) if row}
     # Rows with tails of like length finish together.
     order = sorted(buckets, key=lambda at: (buckets[at], sum(len(tokens) - start for tokens, start in rows[at])))
     scores: dict = {}
@@ -449,22 +449,29 @@ def main(argv: Sequence[str]) -> None:
         return
 
     common.start_jax(args)
-    checkpoint = common.load_checkpoint(args.model)
-    results = read_scores(args.json).get(checkpoint.fingerprint, {})
+    stored = read_scores(args.json)
+    checkpoint = common.load_checkpoint(args.model, arrays=not stored)
+    results, devices = (
+        stored.get(checkpoint.fingerprint, {}),
+        common.choose_devices(checkpoint.config.head_dim, args.dtype),
+    )
     makers = dict.fromkeys(CORE_TASKS, _core_job) | {"bpb": _bpb_job}
     jobs = {name: makers.get(name, _chat_job)(name, args, checkpoint) for name in names}
-    model = common.load_model(checkpoint, args.dtype, args.other_code)
-    log(f"evaluating {args.model} on {model.devices}")
+    model = cache(partial(common.load_model, checkpoint, args.dtype, args.other_code))
+    log(f"evaluating {args.model} on {devices}")
+    if not (devices.on_cpu or results.keys() >= {*CORE_TASKS} & jobs.keys()):
+        for length in 2048, 8192:  # compile for the long rows while the short ones are scored
+            common.in_background(_score, model(), args.device_batch_size, [[Option(np.zeros(length, int), length - 1)]])
     _write_scores(args.json, checkpoint.fingerprint, results)  # fail now if it cannot be written
     code = common.code_fingerprint() + common.fingerprint_files([Path(__file__)])  # even if this file is imported
     for name, (settings, run) in jobs.items():
-        how = {"settings": settings | {"dtype": model.devices.dtype}, "code": code}
+        how = {"settings": settings | {"dtype": devices.dtype}, "code": code}
         is_stored = how.items() <= results.get(name, {}).items()
         if common.on_any_host(is_stored and is_first_host())[0]:  # the first decides, so that all keep in step
             log(f"{name}: kept from {args.json}")
         else:
-            began = time.monotonic()
-            results[name] = run(model) | how | {"seconds": round(time.monotonic() - began, 1)}
+            loaded, began = model(), time.monotonic()
+            results[name] = run(loaded) | how | {"seconds": round(time.monotonic() - began, 1)}
             _write_scores(args.json, checkpoint.fingerprint, results)
         if is_first_host():
             print(f"{name}: {results[name]['value']:.4f}", *remarks(results[name]), sep="; ", flush=True)

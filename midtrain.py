@@ -38,6 +38,7 @@ def main(argv: Sequence[str]) -> None:
     rates, peak = common.given_rates(args, base.rates), common.tuning_peak(args.init_lr_frac, tokens)
 
     with common.Run(args, "midtrain", parent, recipe) as run:
+        compiled = common.in_background(common.compile_train_step, config, devices, rates, layout, metrics=True)
         train, val = common.load_mixture(args.data, args.val_data, tokenizer, args.seed, reading)
         rows = pack(common.render_all(train, tokenizer, config.context, "training"), config.context, args.seed)
         val_rows = pack(common.render_all(val, tokenizer, config.context, "validation"), config.context, seed=0)
@@ -49,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
         common.log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
         state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
+        train_step = compiled()
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))

@@ -12,7 +12,7 @@ import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, fields, replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -24,6 +24,7 @@ import common
 from common import Checkpoint, Config, Corpus, Layout, Row, UserError, at_least, log
 
 _MAX_EPOCHS = 4  # by default. Past that, repeated text teaches little (arXiv 2305.16264)
+_STRETCH = 16  # tokens, or about twelve words. Shorter stretches recur by chance
 
 # ---- The recipe
 
@@ -94,6 +95,22 @@ def _rows(corpus: Corpus, packing: str, length: int, seed: int, first: int) -> I
     return islice(common.best_fit(documents, length + 1, crop=True), first, None)
 
 
+def _hashes(tokens: np.ndarray, mode: Any) -> np.ndarray:
+    """One for each stretch of tokens."""
+    factors = np.random.default_rng(0).integers(2**63, size=_STRETCH, dtype="uint64")
+    return np.convolve(tokens.astype("uint64"), factors, mode)
+
+
+def _unseen(rows: Iterator[Row], others: Sources) -> Iterator[Row]:
+    """tok.py cut out only a folder's own validation text. Where it holds that of the others, nothing is a target."""
+    held = np.sort(np.concatenate([_hashes(file, "valid") for x in others for file in Corpus(x.name, "val").files]))
+    for row in rows:
+        tokens = np.concatenate([piece.tokens for piece in row])
+        hashes = _hashes(tokens, "full")
+        is_held = held.take(held.searchsorted(hashes), mode="clip") == hashes
+        yield [common.Example(tokens, ~np.convolve(is_held, [True] * _STRETCH, "valid"))]
+
+
 def _divide(rows: int, shares: Sequence[float]) -> list[int]:
     """How many of a run's first `rows` rows each source gives. No count falls as `rows` grows."""
     counts: list[int] = []
@@ -109,6 +126,8 @@ def batches(sources: Sources, packing: str, layout: Layout, seed: int, first: in
         _rows(source.corpus, packing, layout.length, seed, source.start // layout.length + count)
         for source, count in zip(sources, _divide(first * layout.rows, shares), strict=True)
     ]
+    if len(sources) > 1:
+        streams = [_unseen(rows, sources[:at] + sources[at + 1 :]) for at, rows in enumerate(streams)]
     for step in itertools.count(first):
         counts = np.subtract(_divide((step + 1) * layout.rows, shares), _divide(step * layout.rows, shares))
         yield [next(stream) for stream, count in zip(streams, counts, strict=True) for _ in range(count)]
@@ -138,15 +157,19 @@ def main(argv: Sequence[str]) -> None:
     data = " ".join(f"{x.corpus.fingerprint}:{x.share:g}" for x in sources).removesuffix(":1")  # as stored for one
 
     with common.Run(args, "pretrain", parent, {"the data": data, "the step count": plan.steps} | vars(config)) as run:
+        compiled = common.in_background(common.compile_train_step, config, devices, rates, layout, metrics=True)
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val = {x.name: Corpus(x.name, "val").sample_rows(val_tokens, config.context, args.packing) for x in sources}
-        log(describe(config, plan, sources, args.packing))
+        for source in sources:
+            log(f"{source.name}: checked {len(source.corpus.files)} file(s)")
+        if common.has_tool("preview"):
+            log(common.load_tool("preview").describe(config, plan, sources, args.packing))
         # A branch of this run needs these, to carry on where it left off.
         rules = {"shares": {x.corpus.fingerprint: x.share for x in sources}, "starts": _tokens_read(parent)}
         state = run.start((config, sources[0].corpus.tokenizer, base), devices, layout, plan.steps, rates, rules=rules)
         plan = plan._replace(steps=run.length)
         eval_every = common.eval_interval(args, plan.steps, may_overfit=plan.tokens > 2 * _epoch(sources))
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True)
+        train_step = compiled()
         rows = batches(sources, args.packing, layout, args.seed, run.step)
         for step in run.steps():
             if run.due(eval_every):
@@ -197,30 +220,6 @@ def _tokens_read(parent: Checkpoint | None) -> Counter[str]:
     shares = rules.get("shares") or {parent.run["recipe"]["the data"]: 1.0}
     rows = _divide(parent.run["step"] * parent.base.total_batch_size // context, list(shares.values()))
     return Counter(rules.get("starts")) + Counter({key: n * context for key, n in zip(shares, rows, strict=True)})
-
-
-def describe(config: Config, plan: Plan, sources: Sources, packing: str) -> str:
-    changed = [field.name for field in fields(Config) if field.default not in (MISSING, vars(config)[field.name])]
-    changes = "".join(f", {name}={vars(config)[name]}" for name in changed)
-    lines = [
-        f"model: depth {config.depth}, width {config.width}, {config.heads} heads of {config.head_dim} "
-        f"({config.kv_heads} key/value), context {config.context}, vocabulary {config.vocab_size:,}, "
-        f"windows {config.window_pattern}{changes}; {common.count_params(config):,} parameters",
-        f"plan: {plan.steps:,} steps of {plan.total_batch_size:,} tokens = {plan.tokens:,} tokens, "
-        f"{plan.tokens * common.flops_per_token(config):.3g} FLOPs; rates x {plan.lr_scale:.3f}, "
-        f"decay {plan.weight_decay:.3f}",
-    ]
-    for name, corpus, share, start in sources:
-        kept, sample = 1.0, list(islice(corpus, 20_000))
-        if packing == "crop":
-            pieces = chain(*common.best_fit(sample, config.context + 1, crop=True))
-            kept = sum(len(piece.tokens) for piece in pieces) / sum(len(document.tokens) for document in sample)
-        earlier = f", after the {start / kept / corpus.size:.2f} epochs that --from had read" if start else ""
-        lines.append(
-            f"data: {name} has {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; "
-            f"{share * plan.tokens / kept / corpus.size:.2f} epochs, or {share * plan.tokens:,.0f} tokens{earlier}"
-        )
-    return "\n".join(lines)
 
 
 # ---- Flags

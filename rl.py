@@ -129,6 +129,9 @@ def main(argv: Sequence[str]) -> None:
         val = _fitting(common.shuffled(val, seed=0)[: args.eval_examples], parent, "held-out")
         steps = args.num_iterations or math.ceil(args.num_epochs * len(train) / args.examples_per_step)
         layout, lengths, replays = _shape(args, parent, devices, train, keep, steps)
+        compiled = common.in_background(
+            common.compile_train_step, config, devices, rates, layout, metrics=True, lengths=lengths
+        )
         kept = []
         if keep:
             kept = common.render_all(keep, tokenizer, layout.length, "--keep")
@@ -144,9 +147,9 @@ def main(argv: Sequence[str]) -> None:
             return found
 
         state = run.start(parent, devices, layout, steps, rates, taught=taught)
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
         if run.step == 0:
             run.note(**{f"initial_{name}": value for name, value in evaluate(run.model(state)).items()})
+        train_step = compiled()
         silent = 0  # steps in a row in which no reply was better than another
         for step in run.steps():
             if run.due(args.eval_every):
@@ -198,7 +201,7 @@ def _shape(
     prompts = [len(tokenizer.prompt(problem.messages[:-1])) for problem in train]
     openings = [min(tokenizer.render(row.messages).trained.argmax(), config.context) for row in keep]
     length = max(*prompts, int(np.quantile(openings or 0, 0.9, method="higher"))) + args.max_new_tokens - 1
-    length = common.round_up(length, 32 if devices.on_cpu else 128)
+    length = common.round_up(length, 16 if devices.on_cpu else 128)
     replies = args.examples_per_step * args.num_samples
     replays = math.ceil(replies / 4) if args.keep_rows is None else args.keep_rows
     replays = replays if keep else 0
@@ -207,7 +210,7 @@ def _shape(
     layout = common.make_layout(devices, rows, length, args.device_batch_size, flags, config)
     # A guess, on which only speed depends: replies use half their limit, and a quarter of them have an advantage.
     typical = [length + args.max_new_tokens // 2 for length in prompts]
-    return layout, common.choose_lengths(devices, layout, typical, steps * replies / 4), replays
+    return layout, common.choose_lengths(config, devices, length, typical, steps * replies / 4), replays
 
 
 def _as_taught(sources: list[str], taught: dict) -> tuple[list[str], list[str], common.Reading]:

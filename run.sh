@@ -7,6 +7,7 @@
 #   ./run.sh speedrun         nanochat's depth-24 GPT-2 run, for a TPU v6e-8 or 8 H100s
 #   ./run.sh own TEXT CHATS   a file or folder of your text, and one of your conversations
 #   ./run.sh prepare PRESET   only download and tokenize, which needs no accelerator
+#   ./run.sh trial PRESET     take a few steps of every stage at full size, and print the whole run's hours
 #   ./run.sh check [FLAGS]    check that the devices compute rightly, and find their fastest settings
 #   ./run.sh compare FLAGS    train with and without a change, over several seeds, and say whether it helped
 #   ./run.sh export FLAGS     write a model for nanochat, transformers, or llama.cpp and Ollama
@@ -18,7 +19,7 @@
 #   RUN_DIR          where to write, in place of runs/PRESET
 #   REDO=STAGE       from tok, pretrain, midtrain, sft or rl on, replace work whose flags, data, parent or code differ
 #   FRESH=1          the same for every stage, with the preset as it is today
-#   SKIP_CHECK=1     start the gpu and speedrun presets without checking the kernels
+#   SKIP_CHECK=1     start without checking the kernels, or that the disk will hold the whole run
 #   JAXCHAT_PYTHON   a Python that has the packages already, in place of .venv
 #   JAXCHAT_VENV     a new folder for the packages, in place of .venv
 # A run remembers these, and TEXT and CHATS, until you give others:
@@ -29,6 +30,12 @@ HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 VENV=${JAXCHAT_VENV:-$HERE/.venv}
 PYTHON=${JAXCHAT_PYTHON:-$VENV/bin/python}
 HOST_ID=${JAXCHAT_HOST_ID:-${SLURM_PROCID:-${TPU_WORKER_ID:-0}}}
+TRIAL=""
+# Without bytecode, each stage would spend seconds on compiling JAX's source. So it is kept, apart from any source.
+if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+    export PYTHONPYCACHEPREFIX=${PYTHONPYCACHEPREFIX:-${XDG_CACHE_HOME:-${HOME:-$HERE}/.cache}/jaxchat/bytecode}
+    unset PYTHONDONTWRITEBYTECODE
+fi
 
 fail() { echo "error: $*" >&2; exit 1; }
 note() { echo "note: $*" >&2; }
@@ -58,7 +65,7 @@ install() {
     shift
     wanted=$(for word in "$@"; do if [ -f "$word" ]; then cat "$word"; else echo "$word"; fi; done | cksum)
     [[ -z ${JAXCHAT_PYTHON:-} && $(cat "$stamp" 2>/dev/null) != "$wanted" ]] || return 0
-    title "Installing packages into $VENV"
+    [[ $stamp == *-large ]] || title "Installing packages into $VENV"
     if command -v uv >/dev/null; then
         uv pip install -q --python "$PYTHON" "$@"
     else
@@ -82,7 +89,14 @@ cuda_extra() {
 setup() {
     [ -z "${JAXCHAT_PYTHON:-}" ] || return 0
     [[ -e $VENV/.installed-core && -x $PYTHON ]] || make_venv
-    install core --no-deps -r "$HERE/requirements.txt"
+    # pip unpacks on one core, so another takes the two largest packages.
+    local pins large='^(jaxlib|pyarrow)=' pid
+    pins=$(sed 's/ *#.*//' "$HERE/requirements.txt" | tr -d '\r')
+    # shellcheck disable=SC2046
+    install large --no-deps $(grep -E "$large" <<<"$pins") & pid=$!
+    # shellcheck disable=SC2046
+    install core --no-deps $(grep -Ev "$large" <<<"$pins")
+    wait $pid
     [ "${JAX_PLATFORMS:-}" != cpu ] || return 0
     if [[ $(nvidia-smi -L 2>/dev/null) == *GPU* ]]; then
         install cuda "jax[$(cuda_extra)]==$(jax_version)"
@@ -136,6 +150,7 @@ preset_speedrun() {
     PRETRAIN="--depth 24 --target-param-data-ratio 8 --packing crop"
     KEEP="--keep taught smoltalk:10000 arc-easy arc-challenge identity:500 spelling:300 counting:300 arithmetic:300"
     BASE_EVAL="--tasks core bpb"
+    MID_EVAL="--tasks chat --max-per-task 200"
     CHAT_EVAL="--tasks chat"
 }
 
@@ -172,7 +187,7 @@ size_to_tokens() {
 # Run a script, and pass on a request to stop, so that it can save first.
 script() {
     trap 'kill -TERM $! 2>/dev/null || true; wait; exit 143' TERM INT HUP
-    "$PYTHON" "$HERE/$1.py" "${@:2}" &
+    "$PYTHON" ${TRIAL:+"$HERE/tools/trial.py" "$TRIAL"} "$HERE/$1.py" "${@:2}" &
     wait $!
     trap - TERM INT HUP
 }
@@ -194,6 +209,12 @@ stage() {
 # NAME, the preset's flags and the user's. The demo's own need neither a check nor a download.
 try() { [[ -z $3 && (-z $2 || $PRESET == demo) ]] || stage "$1" "$2 $3" --download-only; }
 
+# The demo is too small to be worth the wait.
+check_disk() {
+    [[ ${SKIP_CHECK:-0} == 0 && ($PRESET != demo || -n $TOK_FLAGS$PRETRAIN_FLAGS) && -z $TRIAL ]] || return 0
+    stage pretrain "$PRETRAIN $PRETRAIN_FLAGS $1" --dry-run --preset-in "$RUN" --tok="$TOK $TOK_FLAGS"
+}
+
 train() {
     title "$1"
     [ "$1" != "$REDO" ] || OVERWRITE=--overwrite # and so for every stage after it
@@ -207,24 +228,27 @@ evaluate() {
 }
 
 pipeline() {
-    local last=rl portable="" only=""
-    [[ $PRESET != own || -n $RL_FLAGS ]] || last=sft # conversations alone give no reward
+    local last=rl stages=4 portable="" only=""
+    [[ $PRESET != own || -n $RL_FLAGS ]] || last=sft stages=3 # conversations alone give no reward
+    [ "$COMMAND" != prepare ] || stages=0
     [ "${PORTABLE:-0}" = 0 ] || portable=--portable
     [ "${SKIP_CHECK:-0}" = 0 ] || only=--devices-only
-    if [[ $COMMAND == gpu || $COMMAND == speedrun ]]; then # JAX falls back on the CPU without a word if it cannot load CUDA
+    if [[ $COMMAND != prepare && ($PRESET == gpu || $PRESET == speedrun) ]]; then # or JAX may fall back on the CPU
         title "Checking the devices"
         script tools/check --no-sweep --no-cpu --like="$PRETRAIN $PRETRAIN_FLAGS" $only
     fi
     title "Checking every stage's flags and data" # so that a typo or a failed download costs no training
     try pretrain "" "$PRETRAIN_FLAGS"
+    [ -z "$PRETRAIN" ] || check_disk "$portable --stages $stages"
     try midtrain "$MID" "$MID_FLAGS"
     try sft "$SFT" "$SFT_FLAGS"
     [ $last != rl ] || try rl "$RL $KEEP" "$RL_FLAGS"
     for flags in "$BASE_EVAL" "$CHAT_EVAL"; do [ -z "$flags" ] || try core_eval "$flags" "$EVAL_FLAGS"; done
 
+    [ "$COMMAND" != trial ] || begin_trial
     train tok "$TOK $portable $TOK_FLAGS" --out "$RUN/tokens"
     [ "$COMMAND" != prepare ] || return 0
-    [ -n "$PRETRAIN" ] || size_to_tokens
+    [ -n "$PRETRAIN" ] || { size_to_tokens; check_disk "$portable --stages $stages"; }
     train pretrain "$PRETRAIN $portable $PRETRAIN_FLAGS" --data "$RUN/tokens" --out "$RUN/base"
     evaluate base "$BASE_EVAL"
     train midtrain "$MID $MID_FLAGS" --from "$RUN/base" --out "$RUN/mid"
@@ -235,7 +259,20 @@ pipeline() {
         train rl "$RL $KEEP $RL_FLAGS" --from "$RUN/sft" --out "$RUN/rl"
         evaluate rl "$CHAT_EVAL"
     fi
-    [ "$HOST_ID" != 0 ] || show "$RUN/$last"
+    if [ -n "$TRIAL" ]; then
+        title "The whole run, from what was timed"
+        "$PYTHON" "$HERE/tools/trial.py" "$TRIAL"
+    elif [ "$HOST_ID" = 0 ]; then
+        show "$RUN/$last"
+    fi
+}
+
+# From here on, tools/trial.py runs each script. What they write goes to a new folder, which is removed at the end.
+begin_trial() {
+    mkdir -p "$RUN"
+    RUN=$(mktemp -d "$RUN/trial.XXXX")
+    TRIAL=$RUN/times.jsonl
+    trap 'rm -rf "$RUN"' EXIT
 }
 
 show() {
@@ -266,7 +303,7 @@ run_preset() {
     recall
     [[ $PRESET != own || ($# == [13] && -n $TEXT) ]] || fail "usage: ./run.sh own TEXT CHATS"
     setup
-    [ "$HOST_ID" != 0 ] || remember
+    [[ $HOST_ID != 0 || $COMMAND == trial ]] || remember
     pipeline
 }
 
@@ -279,6 +316,6 @@ case $COMMAND in
     convert) setup; script tools/write_plain "$@" ;;
     export) setup; install export safetensors==0.8.0 tokenizers==0.23.3 gguf==0.19.0; script tools/export "$@" ;;
     test | test-tpu | test-gpu | test-interop) source "$HERE/tests/commands.sh" ;;
-    prepare) [ $# -gt 0 ] || fail "usage: ./run.sh prepare PRESET"; run_preset "$@" ;;
+    prepare | trial) [ $# -gt 0 ] || fail "usage: ./run.sh $COMMAND PRESET"; run_preset "$@" ;;
     *) run_preset "$COMMAND" "$@" ;;
 esac

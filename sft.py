@@ -41,12 +41,16 @@ def main(argv: Sequence[str]) -> None:
         epoch = sum(example.tokens[-1] == tokenizer.special.assistant_end for example in examples) / rows
         # A few conversations need many passes, and many need few.
         steps = args.num_iterations or math.ceil(args.epochs * epoch if args.epochs else max(100, 2 * epoch))
-        lengths = common.choose_lengths(devices, layout, [len(x.tokens) - 1 for x in examples], steps * rows)
+        lengths = common.choose_lengths(config, devices, length, [len(x.tokens) - 1 for x in examples], steps * rows)
         common.log(f"data: {steps / epoch:.2f} epochs; rows are padded to one of {lengths}")
+        lengths = lengths if len(lengths) > 1 else ()  # with nothing to cut, it may be a step that is compiled already
+        compiled = common.in_background(
+            common.compile_train_step, config, devices, rates, layout, metrics=True, lengths=lengths
+        )
 
         # `taught` is for rl.py --keep taught and core_eval.py --tasks heldout.
         state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
-        train_step = common.compile_train_step(config, devices, rates, layout, metrics=True, lengths=lengths)
+        train_step = compiled()
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
                 run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout, lengths))

@@ -16,7 +16,9 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice, pairwise
+from functools import partial
+from itertools import chain, groupby, islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,7 @@ _HEAD_CHARS = 10_000  # of each document count towards the merges, so that no on
 _ENOUGH_CHARS = 100_000_000  # if the heads come to less, the tails count too
 _MAX_WORD_BYTES = 40_000_000  # in the distinct words that merges are learnt from, as memory grows with them
 _SHARD_CHARS = 250_000_000  # in a token file; an interrupted run loses at most one
+_TASK_CHARS = 500_000  # that a core takes at a time
 _VAL_SHARE, _MAX_VAL_CHARS = 0.02, 100_000_000
 # nanochat's pattern ends a word at each combining mark, such as a vowel sign in Hindi or Tamil. This one does not.
 MARKS_PATTERN = common.SPLIT_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\p{L}\p{N}]", r"\p{L}\p{M}\p{N}]")
@@ -47,7 +50,7 @@ class _Part(NamedTuple):
 
 @common.stage
 def main(argv: Sequence[str]) -> None:
-    args = _parse_args(argv)
+    args = parse_args(argv)
     tokenizer = args.tokenizer and common.load_tokenizer(args.tokenizer)
     if tokenizer and args.portable and tokenizer.pattern != args.pattern:
         raise UserError(f"{args.tokenizer} is not portable; leave out --tokenizer to learn one that is")
@@ -71,11 +74,12 @@ def main(argv: Sequence[str]) -> None:
         tokenizer, manifest = common.load_tokenizer(args.out), earlier
         work["recipe"] = earlier["recipe"]
         # This needs no lock and no write access, so that all the hosts of a run can pass through at once.
-        with suppress(UserError):  # which says that it is unfinished or damaged
-            if all(common.Corpus(args.out, split).files for split in ("train", "val")):
-                return log(f"tok: {args.out} is finished; nothing to do")
+        if _is_finished(args.out, manifest):
+            return log(f"tok: {args.out} is finished; nothing to do")
 
     with common.lock_folder(args.out):
+        for text in args.val_data + args.data:
+            _files(common.parse_source(text), args, download=True)
         started = time.monotonic() - manifest.get("seconds", 0)
         read_train, val_texts = _hold_out(args, train, val)
         # Work is replaced only by text that reads to its end. Otherwise a long corpus is not read just for that.
@@ -92,12 +96,9 @@ def main(argv: Sequence[str]) -> None:
         # Write the shards that are missing. The manifest is progress.json until all are there.
         progress, dtype = args.out / "progress.json", manifest["dtype"]
         for split, documents in ("train", read_train()), ("val", val_texts):
-            for index, texts in enumerate(_groups(documents, _SHARD_CHARS)):
-                stem = args.out / f"{split}_{index:05d}"
-                with suppress(UserError, IndexError):
-                    common.read_shard(stem, manifest[split][index], dtype)
-                    continue
-                manifest[split][index : index + 1] = [_write_shard(stem, texts, tokenizer, dtype)]
+            missing = _missing(args.out / split, documents, manifest[split], dtype)
+            for index, pieces in groupby(_on_all_cores(partial(_encode, tokenizer, dtype), missing), itemgetter(0)):
+                manifest[split][index : index + 1] = [_write_shard(args.out / f"{split}_{index:05d}", pieces)]
                 manifest["seconds"] = time.monotonic() - started
                 common.write_json(progress, manifest)
         shards = manifest["train"] + manifest["val"]
@@ -151,6 +152,13 @@ def _groups(texts: Iterable[str], chars: int) -> Iterator[Iterator[str]]:
     return (group for _, group in groupby(texts, group_of))
 
 
+def _on_all_cores(function: Callable, items: Iterable) -> Iterator:
+    """`map`, in order. Threads would spend much of their time waiting for the GIL."""
+    return (common.load_tool("chips").in_processes if common.has_tool("chips") else common.parallel_map)(
+        function, items
+    )
+
+
 # ---- Holding out
 
 # From the start of each line, the fewest whole lines that hold twelve words. Shorter stretches recur by chance.
@@ -177,17 +185,23 @@ def _hold_out(args: Namespace, train: list[_Part], given: list[_Part]) -> tuple[
         raise UserError(f"{' '.join(args.val_data or args.data)} holds no text")
     held = {_key(stretch) for text in val for stretch in [text, *_STRETCH.findall("\n" + text)] if stretch}
 
-    def read_train() -> Iterator[str]:
-        for document in _read(args, [part for part in train for _ in range(part.source.repeat)]):
+    def unheld(documents: list[str]) -> list[str]:
+        kept: list[str] = []
+        for document in documents:
             for is_held, passages in groupby(_passages(document, size), lambda text: _key(text) in held):
                 if not is_held:
-                    yield from filter(str.strip, _between_stretches("".join(passages), held))
+                    kept += filter(str.strip, _between_stretches("".join(passages), held))
+        return kept
+
+    def read_train() -> Iterator[str]:
+        documents = _read(args, [part for part in train for _ in range(part.source.repeat)])
+        return chain.from_iterable(_on_all_cores(unheld, map(list, _groups(documents, _TASK_CHARS))))
 
     return read_train, val
 
 
 def _key(text: str) -> int:
-    return hash(text.strip())
+    return hash(text.encode().translate(None, b" \t\r\n"))  # however it is wrapped
 
 
 def _between_stretches(text: str, held: set[int]) -> Iterator[str]:
@@ -213,7 +227,7 @@ def _training_text(read: Reader, max_chars: int) -> Iterator[str]:
             total += len(text)
 
 
-_START = b" \xff"  # stands before each text, as UTF-8 never uses that byte
+_START = " \ud800"  # stands before each text, as no text holds half of a character
 
 
 def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
@@ -228,12 +242,12 @@ def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
         return Counter(word[0] for text in texts for word in split.finditer(text))
 
     def quickly(texts: list[str]) -> dict:
-        pieces: Counter[bytes] = Counter()
-        for found in common.parallel_map(_count_pieces, map(list, _groups(texts, 4_000_000))):
+        pieces: Counter[str] = Counter()
+        for found in _on_all_cores(_count_pieces, map(list, _groups(texts, 4 * _TASK_CHARS))):
             pieces.update(found)
         counts: dict = defaultdict(int)
         for piece, count in pieces.items():
-            for word in split.findall(piece.removeprefix(_START).decode()):
+            for word in split.findall(f" {piece}".removeprefix(_START)):
                 counts[word] += count
         return counts
 
@@ -249,24 +263,9 @@ def count_words(texts: Iterable[str], pattern: str) -> Counter[str]:
     return words
 
 
-def _count_pieces(texts: list[str]) -> Counter[bytes]:
-    """Cut texts before each space that a visible character follows, and count the distinct pieces."""
-    data = _START.join([b"", *map(str.encode, texts), bytes(8)])
-    codes = np.frombuffer(data, np.uint8)
-    spaces = np.flatnonzero(codes == ord(" "))
-    # In UTF-8, all white space begins with one of these bytes. A missed cut is harmless.
-    cuts = spaces[~np.isin(codes[spaces + 1], [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])]
-    starts, ends = cuts[:-1], cuts[1:]
-
-    # Most pieces have at most eight bytes after their space. Those fit in an integer, which NumPy counts far faster.
-    eights = np.ndarray(len(data) - 8, "<i8", data, offset=1, strides=1)[starts]
-    excess = starts + 9 - ends  # how many of the eight belong to later pieces, and are shifted out
-    is_long = excess < 0
-    numbers, counts = np.unique((eights << 8 * excess)[~is_long], return_counts=True)
-    pieces = Counter(data[at:end] for at, end in zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True))
-    for padded, count in zip(numbers.view("V8").tolist(), counts.tolist(), strict=True):
-        pieces[b" " + padded.lstrip(b"\0")] = count
-    return pieces
+def _count_pieces(texts: list[str]) -> Counter[str]:
+    """Cut texts at each space that a visible character follows, and count the distinct pieces, less that space."""
+    return Counter(re.split(r" (?=\S)", _START.join(["", *texts]))[1:])
 
 
 def learn_merges(words: Counter[str], size: int) -> list[bytes]:
@@ -345,21 +344,31 @@ def _start_folder(folder: Path, tokenizer: Tokenizer) -> dict:
     }
 
 
-def _write_shard(stem: Path, texts: Iterable[str], tokenizer: Tokenizer, dtype: str) -> dict:
-    """Write STEM.tokens, in which each document starts with BOS, and STEM.lengths."""
+def _missing(prefix: Path, documents: Iterable[str], shards: list, dtype: str) -> Iterator[tuple[int, list[str]]]:
+    """The documents of the shards that are not there, a few at a time, with their shard's index."""
+    for index, texts in enumerate(_groups(documents, _SHARD_CHARS)):
+        with suppress(UserError, IndexError):
+            common.read_shard(f"{prefix}_{index:05d}", shards[index], dtype)
+            continue
+        yield from ((index, list(group)) for group in _groups(texts, _TASK_CHARS))
 
-    def encode(group: list[str]) -> tuple[list[np.ndarray], int]:
-        documents = [np.append(tokenizer.special.bos, tokenizer.encode_to_array(text)) for text in group]
-        return documents, len("".join(group).encode())
 
+def _encode(tokenizer: Tokenizer, dtype: str, task: tuple[int, list[str]]) -> tuple:
+    """The shard's index, the tokens, in which each document starts with BOS, the lengths, and the text's bytes."""
+    index, texts = task
+    documents = [np.append(tokenizer.special.bos, tokenizer.encode_to_array(text)) for text in texts]
+    return index, np.concatenate(documents).astype(dtype), list(map(len, documents)), len("".join(texts).encode())
+
+
+def _write_shard(stem: Path, pieces: Iterable[tuple]) -> dict:
+    """Write STEM.tokens and STEM.lengths, from what `_encode` gave."""
     lengths, size, crc = array("I"), 0, 0
     with common.write_atomically(stem.with_suffix(".tokens")) as file:
-        for documents, group_size in common.parallel_map(encode, map(list, _groups(texts, 250_000))):
-            tokens = np.concatenate(documents).astype(dtype).data
-            file.write(tokens)
-            lengths.extend(map(len, documents))
-            size += group_size
-            crc = zlib.crc32(tokens, crc)
+        for _, tokens, own_lengths, own_size in pieces:
+            file.write(tokens.data)
+            lengths.extend(own_lengths)
+            size += own_size
+            crc = zlib.crc32(tokens.data, crc)
     with common.write_atomically(stem.with_suffix(".lengths")) as file:
         file.write(np.array(lengths, "<u4").data)
     log(f"{stem.name}: {len(lengths):,} documents, {sum(lengths):,} tokens")
@@ -391,13 +400,22 @@ def _earlier_work(args: Namespace) -> dict:
     return manifest
 
 
+def _is_finished(folder: Path, manifest: dict) -> bool:
+    """Whether all the files are there. Pretraining checks what they hold."""
+    names = [shard["name"] + end for shard in manifest["train"] + manifest["val"] for end in (".tokens", ".lengths")]
+    return all((folder / name).exists() for name in ["tokens.json", *names])
+
+
+def _files(source: common.Source, args: Namespace, download: bool) -> list[Path]:
+    if source.name not in ("demo", "climbmix"):
+        return common.source_files(source, args.text_column, args.extensions)
+    with common.feeder("tasks", source.name) as tasks:
+        return tasks.text_files(source.name, source.split, source.limit, download)
+
+
 def _locate(text: str, args: Namespace, val: list[_Part]) -> _Part:
     source = common.parse_source(text)
-    if source.name in ("demo", "climbmix"):
-        with common.feeder("tasks", source.name) as tasks:
-            files = tasks.text_files(source.name, source.split, source.limit)
-    else:
-        files = common.source_files(source, args.text_column, args.extensions)
+    files = _files(source, args, download=False)
     if source.name == "climbmix":  # its N counts shards, which never change and so need not be read
         shards = f"{int(files[0].stem[-5:])}-{int(files[-1].stem[-5:])}"
         return _Part(source._replace(limit=None), files, f"climbmix-{shards}:all:x{source.repeat}")
@@ -406,7 +424,7 @@ def _locate(text: str, args: Namespace, val: list[_Part]) -> _Part:
     return _Part(source, files, f"{common.fingerprint_files(files)}:{source.limit or 'all'}:x{source.repeat}")
 
 
-def _parse_args(argv: Sequence[str]) -> Namespace:
+def parse_args(argv: Sequence[str]) -> Namespace:
     parser = common.Parser(__doc__)
     flag = parser.flag
     sources = "files, folders, demo or climbmix, as NAME[:FIRST_N][:xREPEATS]; for climbmix N counts shards (default 8)"

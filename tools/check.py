@@ -160,6 +160,7 @@ def flags_for(devices: Devices, layout: Layout) -> str:
         f"--device-batch-size {layout.microbatch}": True,
         f"--attention-tile {devices.tile}": devices.tile,
         f"--matmul {devices.matmul}": devices.matmul,
+        "--one-hot": devices.one_hot,
         "--plain-xla": not devices.tuned,
         "--remat": devices.remat,
     }
@@ -177,6 +178,7 @@ def sweep(model: Config, devices: Devices, deadline: float, trace: Path | None) 
     # A trial is a microbatch, or else a change to the devices.
     sizes = dict.fromkeys((usual, 2 * usual, usual // 2 or 1))
     trials: list = [(size, {}) for size in sizes if size <= usual or chips.step_fits(model, devices, size, context)]
+    trials.append((0, {"one_hot": not devices.one_hot}))
     tiles = {"splash": (256, 512, 1024), "blocked": (64, 128, 256), "cudnn": ()}[devices.attention]
     trials += [(0, {"tile": tile}) for tile in tiles if devices.tile_for(context) != tile <= context]
     if devices.compiler_options:
@@ -233,7 +235,7 @@ def main(argv: common.Words) -> None:
     flag = parser.flag
     flag("--depth", at_least(1), None, "of the model to tune for (default: 24, or 4 on a CPU)")
     flag("--max-seq-len", at_least(64), None, "its context (default: 2048, or 256 on a CPU)")
-    about = "flags of pretrain.py; check and start from its --attention-tile, --dtype, --matmul, --remat, --plain-xla"
+    about = "flags of pretrain.py; check and start from those that concern the devices, such as --remat and --matmul"
     flag("--like", shlex.split, [], about)
     flag("--minutes", at_least(0, float), 5.0, "no trial starts later than this")
     flag("--trace", Path, None, "write a profiler trace of the best setting in this folder")

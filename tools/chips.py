@@ -1,19 +1,24 @@
-"""Fit a stage to its machine: the compilation cache, several hosts, memory and disk, peak speeds, and fp8.
+"""Fit a stage to its machine: the compilation cache, several hosts and cores, memory and disk, and ways to be fast.
 
 common.py uses this file if it is there. A stage trains the same model without it, on one host.
 """
 
+import ctypes
 import math
+import multiprocessing
 import os
 import re
 import shutil
+import signal
+import threading
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +44,7 @@ def add_host_flags(parser: common.Parser) -> None:
 def set_up(args: Namespace | None) -> None:
     """Turn on the compilation cache and join the other hosts, if any."""
     env = os.environ
+    keep_freed_memory()
     if "XLA_CLIENT_MEM_FRACTION" not in env:  # a GPU's share is 0.75 by default, but CUDA and NCCL need under a tenth
         env.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     folder = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "jaxchat/compiled").expanduser()
@@ -54,6 +60,14 @@ def set_up(args: Namespace | None) -> None:
     in_cluster = "," in env.get("TPU_WORKER_HOSTNAMES", "") or int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     if args and (in_cluster or args.coordinator or args.num_hosts or args.host_id is not None):
         join_hosts(args.coordinator, args.num_hosts, args.host_id)
+
+
+def keep_freed_memory() -> None:
+    """On a CPU, each step frees its scratch space. glibc would hand that back, and then fault in every page again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-4, 0)  # M_MMAP_MAX: large blocks come from the heap too
+        mallopt(-8, 1)  # M_ARENA_MAX: and so in every thread
+        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD: of which this much may lie unused
 
 
 def join_hosts(coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -135,18 +149,46 @@ def cache_room(config: Config, devices: Devices) -> int:
     return (devices.memory - jnp.dtype(devices.dtype).itemsize * common.count_params(config)) // 3
 
 
-def checkpoint_space(config: Config, steps: int, snapshot_every: int) -> int:
-    """Bytes for the two checkpoints that are kept, the one being written, and the snapshots."""
-    return (3 + (steps - 1) // (snapshot_every or steps)) * state_bytes(config)
+def checkpoint_space(args: Namespace, stage: str, config: Config, steps: int) -> int:
+    """The most bytes at one time: the checkpoint being written, the one before, any best one, and the snapshots."""
+    whole = state_bytes(config)
+    last = whole if stage == "pretrain" else 4 * common.count_params(config)  # a chat stage's has only the weights
+    spare = 1 + (args.eval_every > 0 and stage != "rl")
+    snapshots = (steps - 1) // (args.snapshot_every or steps)
+    return snapshots * whole + min(spare, steps - 1) * whole + (whole if steps - 1 > spare else last)
 
 
-def reserve(args: Namespace, config: Config, devices: Devices, steps: int) -> Devices:
-    """Refuse a run whose checkpoints would fill the disk. Return the devices, less the memory that its state takes."""
-    needed = checkpoint_space(config, steps, args.snapshot_every)
-    free = shutil.disk_usage(args.out).free + sum(map(os.path.getsize, args.out.glob("step_*/*")))
-    if free < needed:
-        raise UserError(f"{args.out} needs {needed / 1e9:.2f} GB for checkpoints; only {free / 1e9:.2f} GB are free")
-    return replace(devices, memory=devices.memory and max(1, devices.memory - state_bytes(config) // devices.count))
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def check_disk(what: str, needs: list[tuple[Path, int]]) -> None:
+    """Refuse unless each disk has room for all the bytes that will go to its paths, which need not exist yet."""
+    totals: Counter[int] = Counter()
+    folders = {}
+    for path, size in needs:
+        folder = next(filter(Path.exists, [path, *path.absolute().parents]))
+        folders[disk := folder.stat().st_dev] = folder
+        totals[disk] += size
+    for disk, needed in totals.items():
+        if (free := shutil.disk_usage(folders[disk]).free) < needed:
+            raise UserError(
+                f"{what} needs {needed / 1e9:.2f} GB more on the disk of {folders[disk]}; only {free / 1e9:.2f} GB are "
+                "free. Make room, or use another disk"
+            )
+
+
+def prepare(
+    args: Namespace, stage: str, config: Config, devices: Devices, layout: common.Layout, steps: int
+) -> Devices:
+    """Before a stage trains. Returns the devices to evaluate on, which lack the memory that its state takes."""
+    needed = checkpoint_space(args, stage, config, steps) - sum(map(bytes_in, args.out.glob("step_*")))
+    check_disk(stage, [(args.out, needed)])
+    if devices.memory:
+        devices = replace(devices, memory=max(1, devices.memory - state_bytes(config) // devices.count))
+    if not devices.on_cpu:  # whose cores have enough to do
+        common.in_background(compile_ahead, config, devices, layout)
+    return devices
 
 
 # ---- Speed
@@ -160,17 +202,66 @@ _GPU_OPTIONS = {
 }
 
 
-def choose_lengths(devices: Devices, layout: common.Layout, typical: Sequence[int], rows: float) -> list[int]:
+def choose_lengths(config: Config, devices: Devices, full: int, typical: Sequence[int], rows: float) -> list[int]:
     """Each is compiled on its own, so one is added only if it saves more tokens than could be trained on meanwhile."""
-    worth = 2**16 if devices.on_cpu else 2**22 * devices.count
-    buckets = Counter(min(common.bucket(length), layout.length) for length in typical)
+    # A CPU compiles a layer in the time of about 3e11 FLOPs, and part-filled microbatches lose half of the saving.
+    worth = 6e11 * config.depth / common.flops_per_token(config) if devices.on_cpu else 2**22 * devices.count
+    buckets = Counter(min(common.bucket(length), full) for length in typical)
 
     def cost(lengths: list[int]) -> float:
         padded = sum(count * min(fit for fit in lengths if fit >= needed) for needed, count in buckets.items())
         return padded * rows / len(typical) + worth * len(lengths)
 
-    choices = ([layout.length, *more] for count in range(4) for more in combinations(sorted(buckets), count))
+    choices = ([full, *more] for count in range(4) for more in combinations(sorted(buckets), count))
     return min(choices, key=cost)
+
+
+def compile_ahead(config: Config, devices: Devices, layout: common.Layout) -> None:
+    """Compile validation and the samples, so that the chips need not wait for that. Nothing runs, or takes memory."""
+
+    def rows(*shape: int, dtype: str = "int32", count: int = 1) -> Any:
+        return jax.ShapeDtypeStruct((count * devices.count, *shape), dtype, sharding=devices.sharding(common.AXIS))
+
+    def compiled(program: Any, *arguments: Any) -> Any:
+        """The shapes of its results."""
+        return program.lower(*arguments).compile().out_info
+
+    copy = jax.jit(common.working_copy, static_argnums=0)
+    model = config, devices, compiled(copy, devices, common.param_shapes(config, devices))
+    batch = (rows(layout.length, dtype=kind, count=layout.microbatch) for kind in ("int32", "int32", "float32"))
+    compiled(common.row_log_probs, *model, common.Batch(*batch))
+    cache = compiled(common.prefill, *model, rows(devices.bucket(1)))
+    noise, settings = (rows(size, dtype="float32") for size in (common.BURST, 3))
+    compiled(
+        common.decode, *model, cache, common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings), None
+    )
+
+
+def in_processes(function: Callable, items: Iterable) -> Iterator:
+    """`common.parallel_map` for work that holds the GIL. The processes are forked, so `function` may be any closure."""
+    items = iter(items)
+    first = list(islice(items, 8))
+    if len(first) < 8:  # not worth forking for
+        yield from common.parallel_map(function, first)
+        return
+    workers = min(os.cpu_count() or 1, 32)  # one process could feed no more
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,)) as pool:
+        yield from common.parallel_map(lambda item: pool.submit(_work, item).result(), chain(first, items))
+
+
+def _start_worker(function: Callable) -> None:
+    def end_with_parent() -> None:
+        parent: Any = multiprocessing.parent_process()
+        parent.join()
+        os._exit(1)  # or it would hold the folder's lock for ever
+
+    globals()["_function"] = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _work(item: Any) -> Any:
+    return globals()["_function"](item)
 
 
 def xla_options(devices: Devices) -> dict[str, Any]:
@@ -198,6 +289,22 @@ def utilization(flops_per_s: float, devices: Devices) -> dict[str, float]:
     peak = devices.count * peak_flops(devices.kind)
     return {"mfu": flops_per_s / peak} if peak else {}
 
+
+# ---- The tables' gradient as a matmul
+
+
+def _gather(table: Array, ids: Array, dtype: Any) -> Array:
+    return table.astype(dtype)[ids]
+
+
+def _sum_by_one_hot(dtype: Any, inputs: tuple[Array, Array], gradient: Array) -> tuple:
+    table, ids = inputs
+    one_hot = jax.nn.one_hot(ids, len(table), dtype=dtype)
+    return jnp.tensordot(one_hot, gradient, [range(ids.ndim)] * 2, preferred_element_type=table.dtype), None
+
+
+one_hot_look_up: Any = jax.custom_vjp(_gather, nondiff_argnums=(2,))
+one_hot_look_up.defvjp(lambda table, ids, dtype: (_gather(table, ids, dtype), (table, ids)), _sum_by_one_hot)
 
 # ---- Eight-bit matmuls
 

@@ -15,7 +15,7 @@ from jax import tree
 
 import common
 from chat import Penalties, Prompt, Row, steering
-from common import Cache, Model, bucket
+from common import Cache, Model
 
 Rows = list[Row]
 _BURST = 4  # tokens in a step
@@ -115,7 +115,7 @@ class Decoder:
         device = loads.argmin()
         loads[device] += 1
         shape = self._shape_for([*self.running, row], loads.max())
-        arrival = _Shape(1, bucket(len(row.prompt)))
+        arrival = _Shape(1, self._model.devices.bucket(len(row.prompt)))
         if not self.running:
             self._batch = _Batch(self._model, shape, row)
         elif self._is_ready(shape, (arrival, shape, arrival.capacity)):
@@ -139,7 +139,7 @@ class Decoder:
         """Compile what up to `most` rows like this one need, if their prompts are short."""
         alone = self._shape_for([row], 1)
         devices = self._model.devices.count
-        moves = {(alone, length) for length in (32, 64, 128, 256)}
+        moves = {(alone, length) for length in (128, 256)}
         for load in range(2, most // devices + 1):
             if self.has_room([row] * load * devices):
                 moves |= {(shape, 32) for shape in self._shape_for([row], load).ahead()}
@@ -149,7 +149,7 @@ class Decoder:
 
     def _shape_for(self, rows: Rows, load: int) -> _Shape:
         """For `rows`, of which one device has `load`."""
-        capacity = bucket(_longest(rows, self._reserve))
+        capacity = self._model.devices.bucket(_longest(rows, self._reserve))
         if grows := self._model.devices.on_cpu and load > 1:  # a CPU spends much of a batch's step on reading the cache
             soon = max(len(row.prompt) + max(32, len(row.reply.tokens) + _BURST) for row in rows)
             capacity = max(128, 2 ** ceil(log2(soon)))

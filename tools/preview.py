@@ -1,7 +1,9 @@
-"""Text for a person to read: conversations as the model will see them (--preview), and samples while it trains."""
+"""Text for a person to read: a run's plan, conversations as the model will see them (--preview), and samples."""
 
 import argparse
-import itertools
+from dataclasses import MISSING, fields
+from itertools import chain, groupby, islice, zip_longest
+from typing import Any
 
 import common
 
@@ -13,7 +15,7 @@ def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Re
     sampled = "num_samples" in args  # RL trains on the model's own replies
     tokenizer, context = parent.tokenizer, parent.config.context
     loaded = [common.load_conversations(common.parse_source(text), tokenizer, args.seed, reading) for text in args.data]
-    rows = [row for in_turn in itertools.zip_longest(*loaded) for row in in_turn if row]
+    rows = [row for in_turn in zip_longest(*loaded) for row in in_turn if row]
     for row in rows[: args.preview]:
         if sampled:
             prompt = tokenizer.prompt(row.messages[:-1])
@@ -22,7 +24,7 @@ def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Re
             continue
         examples = common.fit_to(context, tokenizer.render(row.messages), tokenizer.special.assistant_end)
         for tokens, trained, _ in examples:
-            for is_target, span in itertools.groupby(range(len(tokens)), trained.__getitem__):
+            for is_target, span in groupby(range(len(tokens)), trained.__getitem__):
                 text = tokenizer.decode(tokens[list(span)].tolist())
                 print(f"⟦{text}⟧" if is_target else text, end="")
             print()
@@ -32,6 +34,31 @@ def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Re
         kept = sum(example.trained.sum() for example in common.render_all(rows, tokenizer, context, "given"))
         if lost := 1 - kept / sum(tokenizer.render(row.messages).trained.sum() for row in rows):
             common.log(f"the context loses {lost:.1%} of the targets")
+
+
+def describe(config: common.Config, plan: Any, sources: list, packing: str) -> str:
+    """The model, and pretraining's plan and data."""
+    changed = [field.name for field in fields(config) if field.default not in (MISSING, vars(config)[field.name])]
+    changes = "".join(f", {name}={vars(config)[name]}" for name in changed)
+    lines = [
+        f"model: depth {config.depth}, width {config.width}, {config.heads} heads of {config.head_dim} "
+        f"({config.kv_heads} key/value), context {config.context}, vocabulary {config.vocab_size:,}, "
+        f"windows {config.window_pattern}{changes}; {common.count_params(config):,} parameters",
+        f"plan: {plan.steps:,} steps of {plan.total_batch_size:,} tokens = {plan.tokens:,} tokens, "
+        f"{plan.tokens * common.flops_per_token(config):.3g} FLOPs; rates x {plan.lr_scale:.3f}, "
+        f"decay {plan.weight_decay:.3f}",
+    ]
+    for name, corpus, share, start in sources:
+        kept, sample = 1.0, list(islice(corpus, 20_000))
+        if packing == "crop":
+            pieces = chain(*common.best_fit(sample, config.context + 1, crop=True))
+            kept = sum(len(piece.tokens) for piece in pieces) / sum(len(document.tokens) for document in sample)
+        earlier = f", after the {start / kept / corpus.size:.2f} epochs that --from had read" if start else ""
+        lines.append(
+            f"data: {name} has {corpus.size:,} tokens, of which --packing {packing} keeps {kept:.0%}; "
+            f"{share * plan.tokens / kept / corpus.size:.2f} epochs, or {share * plan.tokens:,.0f} tokens{earlier}"
+        )
+    return "\n".join(lines)
 
 
 def _openings(tokenizer: common.Tokenizer, rows: list[common.Row]) -> list[list[int]]:
@@ -50,5 +77,6 @@ def samples(model: common.Model, val: list) -> list[str]:
     else:
         prompts = [prompt for row in val[:5000] if len(prompt := tokenizer.prompt(row.messages[:-1])) < 200]
     prompts = prompts[:: len(prompts) // 3 or 1][:3]
-    groups = common.generate(model, prompts, common.Sampling(48, temperature=0))
+    # One at a time, as in chat, so that all stages need the same programs.
+    groups = [common.generate(model, [prompt], common.Sampling(48, temperature=0))[0] for prompt in prompts]
     return [tokenizer.decode(prompt[1:] + reply.tokens) for prompt, (reply,) in zip(prompts, groups, strict=True)]

@@ -103,7 +103,7 @@ class _Stage:
         self.summary = read_json(path) if path.exists() else {}
         scores = read_scores(folder / "eval.json")
         try:
-            model = common.load_checkpoint(folder)
+            model = common.load_checkpoint(folder, arrays=False)
             self.config = model.config
             self.fingerprint = model.fingerprint
             self.parent = model.run.get("recipe", {}).get("the parent checkpoint")

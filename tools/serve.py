@@ -276,7 +276,7 @@ class _Choice(Row):
             raise request.error
         tokens = self.prompt + self.reply.tokens[: self.count]
         config, _, devices, params = request.model
-        padded = resize(tokens, (devices.count, common.bucket(len(tokens) - 1) + 1))
+        padded = resize(tokens, (devices.count, devices.bucket(len(tokens) - 1) + 1))
         own, best, ids = (
             array.tolist() for array in _rank(config, devices, params, *common.split_rows(devices, padded))
         )

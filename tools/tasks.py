@@ -88,7 +88,7 @@ _BUNDLE_URL = "https://karpathy-public.s3.us-west-2.amazonaws.com/eval_bundle.zi
 _CORE_FILES = 21  # for 22 tasks, as two share HellaSwag's
 
 
-def text_files(name: str, split: str | None, shards: int | None) -> list[Path]:
+def text_files(name: str, split: str | None, shards: int | None, download: bool = True) -> list[Path]:
     """The files of one of `TEXTS`. Only ClimbMix has shards, and any split of it but train is its validation shard."""
     is_training = split in (None, "train")
     if name == "demo":
@@ -103,7 +103,7 @@ def text_files(name: str, split: str | None, shards: int | None) -> list[Path]:
     folder = _data_dir() / "base_data_climbmix"
     numbers = range(shards or 8) if is_training else [_CLIMBMIX_VAL_SHARD]
     files = {folder / f"shard_{number:05d}.parquet": f"shard_{number:05d}.parquet" for number in numbers}
-    return _parquet_files("karpathy/climbmix-400b-shuffle", files)
+    return _parquet_files("karpathy/climbmix-400b-shuffle", files) if download else list(files)
 
 
 def core_bundle() -> Path:

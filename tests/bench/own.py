@@ -72,7 +72,7 @@ def write_inputs(data, out):
 
 
 def run_own(out, name, steps):
-    """Seconds of training in the chat stages, the last validation, and the scores on held-out and unseen questions."""
+    """The chat stages' tokens, the last validation, and the scores on held-out and unseen questions."""
     folder, first = out / "-".join(map(str, [name, *(steps or ["own"])])), out / "desk-100-own"
     folder.mkdir(exist_ok=True)
     for shared in ("own.flags", "tokens", "base"):
@@ -88,11 +88,11 @@ def run_own(out, name, steps):
             subprocess.run([sys.executable, ROOT / "core_eval.py", *flags, "--max-new-tokens", "48"], **options)
     mid, sft = (json.loads((folder / stage / "summary.json").read_text()) for stage in ("mid", "sft"))
     scores = [*json.loads((folder / "sft" / "eval.json").read_text())["tasks"].values()]
-    seconds, bpb = mid["seconds"] + sft["seconds"], sft["last"]["val_bpb"]
+    tokens, bpb = mid["tokens"] + sft["tokens"], sft["last"]["val_bpb"]
     if steps:  # a step or two of SFT does harm, and a user could stop before it
         bpb = min(bpb, mid["last"]["val_bpb"])
-    print(f"{folder.name}: {mid['steps']} + {sft['steps']} steps, {seconds:.0f} s, {bpb:.4f} bpb, {scores}", flush=True)
-    return seconds, bpb, min(scores)
+    print(f"{folder.name}: {mid['steps']} + {sft['steps']} steps, {tokens:,} tokens, {bpb:.4f} bpb, {scores}")
+    return tokens, bpb, min(scores)
 
 
 def main(data, out, names):
@@ -100,14 +100,14 @@ def main(data, out, names):
     write_inputs(data, out)
     misses = 0
     for name in dict.fromkeys(["desk-100", *(names or BY_HAND)]):
-        (seconds, bpb, score), *by_hand = (run_own(out, name, steps) for steps in ((), *BY_HAND[name]))
+        (tokens, bpb, score), *by_hand = (run_own(out, name, steps) for steps in ((), *BY_HAND[name]))
         if name.startswith("desk"):  # the best scores most, and of those is the quickest
             best, is_learned = min(by_hand, key=lambda run: (-run[2], run[0])), score >= 0.9
         else:
             best = min(by_hand, key=lambda run: run[1])
             is_learned = bpb <= 1.05 * best[1]
-        is_met = is_learned and seconds <= 2 * best[0]
-        print(f"{name}: {seconds / best[0]:.2f} times as long as the best by hand; {'met' if is_met else 'MISSED'}")
+        is_met = is_learned and tokens <= 2 * best[0]
+        print(f"{name}: {tokens / best[0]:.2f} times as long as the best by hand; {'met' if is_met else 'MISSED'}")
         misses += not is_met
     return misses
 

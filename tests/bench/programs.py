@@ -159,7 +159,11 @@ def programs(args, platform):
     def training(rows, length, *more, microbatch=None):
         step = Step(config, devices, common.make_layout(devices, rows, length, microbatch, "the batch", config))
         checks = [functools.partial(check, step) for check in (platform.check_step, *more)]
-        return lambda: common.compile_train_step(config, devices, common.Rates(), step.layout, metrics=True), 0, checks
+        return (
+            lambda: common.compile_train_step(config, devices, common.Rates(), step.layout, metrics=True).func,
+            0,
+            checks,
+        )
 
     def inference(program, *arrays, checks=(), **constants):
         """Validation and RL run these while the training state is on the chips."""
