@@ -118,16 +118,16 @@ preset_demo() {
     PRETRAIN+=" --matrix-lr 0.16 --embedding-lr 0.6 --unembedding-lr 0.016 --weight-decay 0.03"
     PRETRAIN+=" --eval-every 80 --eval-tokens 8192"
     # Each stage has a lesson of its own. Midtraining teaches the calculator and spelling.
-    MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:50"
+    MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:120"
     MID+=" --init-lr-frac 1.2 --eval-every 100 --eval-tokens 4096"
     # SFT teaches who it is, and to take turns. New words need a high rate on the head.
-    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:70 spelling:500 counting:1100"
+    SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:20 spelling:500 counting:1100"
     SFT+=" --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
     # RL teaches long stories, of which the model has seen just enough to get some right.
-    RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 70"
-    RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 14 --eval-examples 32 --eval-samples 4"
+    RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 80"
+    RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 20 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep taught arithmetic:500 stories:800 spelling:200 counting:300 identity:400 --keep-rows 48"
+    KEEP="--keep taught arithmetic:500 stories:800 spelling:200 counting:300 identity:400 --keep-rows 32"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
     MID_EVAL=$CHAT_EVAL
 }

@@ -39,7 +39,6 @@ test_interop() {
 }
 
 export JAX_PLATFORMS=cpu
-unset PYTHONDONTWRITEBYTECODE # or each of the scripts that the tests start compiles all of JAX's source again
 case $COMMAND in
     test) test_all "$@" ;;
     test-tpu) test_compiled tpu tpu "$@" ;;

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import pytest
 import support
 from serving_support import REPLY, SHOWN, S, reciting_checkpoint, turn, wordy_checkpoint
@@ -124,6 +125,17 @@ def test_a_piped_prompt_is_one_message(talk):
 def test_mistakes(talk, args, stdin, message):
     with pytest.raises(common.UserError, match=message):
         talk(*args, stdin=stdin)
+
+
+def test_a_replys_programs_are_compiled_while_the_user_types(caplog):
+    model = support.make_model(support.random_checkpoint(depth=1, context=200))
+    args = chat.make_parser().parse_args(["--from", "nowhere", "--max-tokens", "8"])
+    history = []
+    for question in ("Hello", "x" * 20, "And then?"):
+        chat._rehearse(model, args, history)
+        with jax.log_compiles():
+            chat._answer(model, args, history, question)
+    assert len(history) == 3 and "Finished XLA compilation" not in caplog.text
 
 
 def test_in_a_terminal(folder):

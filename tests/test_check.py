@@ -66,6 +66,17 @@ def test_the_sweep_tries_plain_xla_where_it_applies_and_keeps_and_checks_fp8(mon
     assert (args.matmul, args.plain_xla) == ("fp8", True)
 
 
+@pytest.mark.parametrize("wins", [True, False])
+def test_the_sweep_names_the_one_hot_gradient_only_if_it_wins(wins, monkeypatch, capsys):
+    monkeypatch.setattr(check, "time_step", lambda config, devices, _: 1 + (devices.one_hot == wins))
+    monkeypatch.setattr(check, "check", lambda model, devices: None)
+    check.sweep(CONFIG, support.cpu_devices(), float("inf"), None)
+    printed = capsys.readouterr().out
+    assert re.search("--one-hot .*tokens/s", printed)
+    args = plan.parse_args(re.search('PRETRAIN_FLAGS="(.*)"', printed)[1].split())
+    assert common.training_devices(args, 16).one_hot == wins
+
+
 def test_the_sweep_advises_only_what_the_whole_model_has_room_for(monkeypatch, capsys):
     monkeypatch.setattr(common.Devices, "platform", "gpu")
     monkeypatch.setattr(check, "time_step", lambda config, devices, layout: layout.microbatch)

@@ -1,9 +1,15 @@
-"""tools/chips.py: peak speeds, eight-bit matmuls, and the flags for several hosts."""
+"""tools/chips.py: peak speeds, eight-bit and one-hot matmuls, and the flags for several hosts."""
 
+import dataclasses
+
+import check
 import chips
 import jax
 import numpy as np
 import pytest
+import support
+
+import common
 
 PEAKS = {"NVIDIA GB200": 2500, "NVIDIA B200": 2250, "NVIDIA A100-SXM4-40GB": 312, "NVIDIA RTX A1000": 0}
 PEAKS |= {"TPU v5e": 197, "TPU v5 lite": 197, "TPU v5": 459, "TPU v5p": 459, "TPU v6e": 918, "TPU v4 lite": 0}
@@ -39,3 +45,19 @@ def test_hosts_that_are_half_described_are_refused(flags, monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: pytest.fail("it tried to join"))
     with pytest.raises(chips.UserError, match="--coordinator HOST:PORT, --num-hosts N and a --host-id below N"):
         chips.join_hosts(*flags)
+
+
+@pytest.mark.parametrize(("dtype", "remat"), [("float32", False), ("bfloat16", True)])
+def test_the_one_hot_matmul_gives_the_scatters_gradients(dtype, remat):
+    """Half of the tokens are one, whose gradient would stall if it were summed in bfloat16."""
+    config, plain = common.Config(1, 32, 2, 2, 256, 320, "L"), support.cpu_devices(2, dtype)
+    program = jax.jit(common.loss_and_gradients, static_argnums=(0, 1, 2))
+    inputs = check.random_params(config), check.random_batch(config, plain, 4)
+    with jax.set_mesh(plain.mesh):
+        found, expected = (
+            program(config, dataclasses.replace(plain, one_hot=one_hot, remat=remat), 4, *inputs)[1]["tables"]
+            for one_hot in (True, False)
+        )
+    assert found.keys() == {"wte", "value_0"}
+    for name, table in expected.items():
+        np.testing.assert_allclose(found[name], table, rtol=0, atol=1e-5 * np.abs(table).max())

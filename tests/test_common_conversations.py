@@ -149,7 +149,20 @@ def test_the_heldout_split_is_what_training_leaves_out(tmp_path):
     held_out = common.load_conversations(common.parse_source(f"{chats}:heldout"), tokenizer)
     for seed in range(2):
         train, val = common.load_mixture([f"{chats}:x2"], [], tokenizer, seed)
-        assert val == held_out and len(val) == 4 and not any(row in train for row in val)
+        assert val == held_out and len(val) == 3 and not any(row in train for row in val)
+
+
+def test_a_files_first_rows_hold_out_what_the_whole_file_does(tmp_path):
+    """Midtraining may read all of a file, and SFT only its start."""
+    chats = write_chats(tmp_path / "chats.jsonl", 20_000)
+    (train, val), (_, few) = mixture(chats), mixture(f"{chats}:500")
+    assert len(val) == pytest.approx(800, abs=90) and few == val[: len(few)] and not asked(few) & asked(train)
+
+
+def test_a_named_task_validates_on_its_test_split(shared, monkeypatch):
+    monkeypatch.setenv("JAXCHAT_DATA", str(shared / "data"))
+    train, val = mixture("gsm8k:100")
+    assert len(train) == 100 and val == load("gsm8k:test:5")
 
 
 def test_a_folders_test_split_is_not_trained_on():
@@ -161,7 +174,7 @@ def test_a_folders_test_split_is_not_trained_on():
 
 def test_a_conversations_rows_are_held_out_together():
     train, val = mixture(CASES / "training" / "row_per_turn.jsonl")
-    assert [len(row.messages) for row in val] == [2, 4, 6] and len(train) == 72
+    assert [len(row.messages) for row in val] == [2, 4, 6] * 2 and len(train) == 69
     assert val[0].messages[0]["content"] not in asked(train)
 
 
@@ -178,7 +191,7 @@ def test_a_questions_forms_are_held_out_together():
 def test_an_opening_that_all_share_holds_out_neither_all_nor_none(opening, tmp_path):
     rows = [[*opening, USER | {"content": f"Is it {n}?"}, REPLY] for n in range(100)]
     train, val = mixture(support.write_jsonl(tmp_path / "a.jsonl", rows))
-    assert (len(train), len(val)) == (96, 4)
+    assert (len(train), len(val)) == (97, 3)
 
 
 RETYPINGS = (str, str.upper, str.lower, lambda text: text[:-1], lambda text: f" {text[:-1]} !".replace(" ", "  "))

@@ -1,5 +1,6 @@
 """common.py on other machines: the TPU's programs as JAX lowers them, with no compiler, and a machine's leftovers."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -58,17 +59,19 @@ def assert_matmuls_are_bfloat16(found):
     assert matmuls and [types for types in matmuls if not all(kind.endswith("bf16>") for kind in types)] == []
 
 
-@pytest.mark.parametrize("lengths", [(), (256, 1024)])
-def test_the_train_step_lowers_for_a_tpu(lengths, devices, monkeypatch):
+@pytest.mark.parametrize(("lengths", "one_hot"), [((), False), ((256, 1024), False), ((), True)])
+def test_the_train_step_lowers_for_a_tpu(lengths, one_hot, devices, monkeypatch):
+    devices = dataclasses.replace(devices, one_hot=one_hot)
     monkeypatch.setattr(common, "_compile_step", lambda step, *_: step)
     step = common.compile_train_step(CONFIG, devices, common.Rates(), common.Layout(32, 1024, 2), lengths=lengths)
     with jax.set_mesh(devices.mesh):
         arguments = common.state_shapes(CONFIG, devices), programs.batch_of(devices, 4, 1024), common.Schedule(1.0)
-        found = operations(jax.jit(step).trace(*arguments))
+        found = operations(jax.jit(step.func).trace(*arguments, **step.keywords))
     accumulation = {one.loops[0] for one in found if one.kernel}
     inside = [one for one in found if one.loops and one.loops[0] in accumulation]
     assert kernels(inside) == [CONFIG.depth * (len(lengths) or 1)] * 3
     collectives = [sum(bool(re.match(COLLECTIVE, one.name)) for one in part) for part in (inside, found)]
+    assert any(one.name == "stablehlo.scatter" and "1024x256xf32" in one.types[0] for one in inside) != one_hot
     assert collectives[0] == 0 < collectives[1]
     assert_matmuls_are_bfloat16(found)
 

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import killing
 import numpy as np
 import pytest
@@ -385,6 +386,54 @@ def test_the_disk_check_counts_snapshots(tiny_base, tiny_tokens, tmp_path, monke
     assert killing.saved_steps(tmp_path) == [2, 4]
 
 
+@pytest.mark.parametrize(("stage", "steps", "states"), [("sft", 1, 0), ("sft", 3, 2), ("sft", 12, 3), ("rl", 12, 2)])
+def test_a_stage_asks_for_the_disk_that_it_may_write_and_no_more(
+    stage, steps, states, runs, tiny_tokens, tmp_path, monkeypatch
+):
+    asked, held, save, scores = [], [], common.save_checkpoint, iter([1.0, 2.0, 1.0])
+
+    def watched(folder, checkpoint):
+        save(folder, checkpoint)
+        held.append([len(list(tmp_path.glob(f"step_*/{name}.npz"))) for name in ("weights", "moments")])
+
+    chips, config = common.load_tool("chips"), common.load_checkpoint(runs / "sft").config
+    monkeypatch.setattr(chips, "check_disk", lambda _, needs: asked.append(needs[0][1]))
+    monkeypatch.setattr(common, "save_checkpoint", watched)
+    monkeypatch.setattr(common, "bits_per_byte", lambda *_: next(scores))  # an early best is kept beside the others
+    killing.train(stage, *killing.stage_flags(stage, tiny_tokens, runs, steps), "--save-every", 1, "--out", tmp_path)
+    weights, whole = 4 * common.count_params(config), chips.state_bytes(config)
+    assert asked == [states * whole + weights * (steps <= 3)]
+    assert max(models * weights + moments * (whole - weights) for models, moments in held) <= asked[0]
+    assert steps < 12 or [states, states] in held
+
+
+@pytest.mark.parametrize("stage", [*killing.STAGES, "core_eval"])
+def test_finished_work_reads_no_array(stage, runs, tiny_tokens, tmp_path, monkeypatch, capsys):
+    flags = ["--from", runs / "rl", "--tasks", "bpb", "--data", tiny_tokens, "--json", tmp_path / "eval.json"]
+    if stage == "core_eval":
+        killing.train(stage, *flags)
+    else:
+        flags = [*killing.stage_flags(stage, tiny_tokens, runs), "--out", shutil.copytree(runs / stage, tmp_path / "a")]
+    monkeypatch.setattr(np, "load", None)
+    killing.train(stage, *flags)
+    assert ("kept from" if stage == "core_eval" else "nothing to do") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_a_saves_copy_is_whole_and_outlives_the_next_step(platform, monkeypatch):
+    devices, values = support.cpu_devices(8), np.arange(16 * 24, dtype="float32").reshape(16, 24)
+    if platform == "tpu":  # which hands the host a copy of each shard
+        monkeypatch.setattr(type(jax.devices()[0]), "platform", platform)
+        monkeypatch.setattr(jax, "device_get", lambda shards: list(map(np.array, shards)))
+    for spec in [(), (common.AXIS,), (None, common.AXIS)]:
+        array = jax.device_put(values.copy(), devices.sharding(*spec))
+        copied = common._copy_out(array)
+        with monkeypatch.context() as patch:
+            patch.setattr(type(jax.devices()[0]), "platform", "cpu")
+            jax.block_until_ready(jax.jit(lambda x: -x, donate_argnums=0)(array))
+        assert array.is_deleted() and np.array_equal(copied(), values)
+
+
 # ---- Overfitting
 
 
@@ -510,6 +559,6 @@ def test_overwrite_keeps_a_run_that_cannot_be_read_for_now(tiny_tokens, tiny_bas
     before = common.load_checkpoint(tmp_path / "run").fingerprint
     flags = ["--data", tiny_tokens, *support.TINY, "--num-iterations", 7, "--out", tmp_path / "run", "--overwrite"]
     with monkeypatch.context() as patch, pytest.raises(common.UserError, match="try again"):
-        patch.setattr(np, "load", fail)
+        patch.setattr(common, "ZipFile", fail)
         pretrain.main(flags)
     assert common.load_checkpoint(tmp_path / "run").fingerprint == before

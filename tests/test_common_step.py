@@ -74,12 +74,14 @@ def test_only_what_is_computed_is_counted(count, title, tokens):
 
 
 def test_a_length_is_compiled_only_if_it_pays(monkeypatch):
-    devices, layout, typical = support.cpu_devices(), common.Layout(32, 2048, 1), [100] * 60 + [500] * 39 + [2048]
-    assert common.choose_lengths(devices, layout, typical, 32) == [2048]
-    assert common.choose_lengths(devices, layout, typical, 100) == [2048, 512]
-    assert common.choose_lengths(devices, layout, typical, 1000) == [2048, 128, 512]
+    def lengths(config, rows):
+        return common.choose_lengths(config, support.cpu_devices(), 2048, [100] * 60 + [500] * 39 + [2048], rows)
+
+    narrow, wide = (common.Config(4, width, 2, 2, 2048, 4096, "L") for width in (128, 1024))
+    assert [lengths(narrow, rows) for rows in (32, 200, 1000)] == [[2048], [2048, 512], [2048, 128, 512]]
+    assert lengths(wide, 16) == [2048, 512]
     monkeypatch.setattr(common.Devices, "on_cpu", False)
-    assert common.choose_lengths(devices, layout, typical, 1000) == [2048]
+    assert lengths(narrow, 1000) == [2048]
 
 
 def test_validation_is_the_same_with_less_padding():

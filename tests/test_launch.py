@@ -60,7 +60,7 @@ def test_the_wheel_trains_on_a_csv_and_serves_the_page(site, tmp_path):
 
 def test_run_sh_pins_all_that_the_wheel_needs_since_it_follows_no_dependencies():
     lines = (support.ROOT / "requirements.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    pins = dict(line.split()[0].split("==") for line in lines if not line.startswith("#"))
     pins = {canonicalize_name(name): version for name, version in pins.items()}
     project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
     wanted, found = project["dependencies"] + project["optional-dependencies"]["demo"], set()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import plan
 import pytest
@@ -53,3 +54,26 @@ def test_a_step_that_does_not_fit_is_refused_with_the_cure(monkeypatch, capsys):
 def test_no_chip_passes_its_peak():
     with pytest.raises(common.UserError, match="--mfu is at most 1"):
         plan.parse_args(["--mfu", "40"])
+
+
+@pytest.mark.parametrize(
+    ("done", "stages", "gigabytes"),
+    [
+        ([], 4, "97.35"),  # shards, tokens, two finished models, and three states of SFT
+        ([], 0, "36.25"),
+        (["tokens/tokens.json", "base/summary.json", "mid/summary.json"], 4, "41.67"),
+        (["tokens/tokens.json", "base/summary.json", "mid/summary.json", "sft/summary.json"], 4, "27.78"),
+    ],
+)
+def test_a_preset_is_refused_unless_the_disk_holds_all_that_is_left(done, stages, gigabytes, tmp_path, monkeypatch):
+    def check(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1e9 * free))
+        plan.main(["--depth", 24, "--preset-in", tmp_path / "run", "--tok=--data climbmix:170", "--stages", stages])
+
+    monkeypatch.setenv("JAXCHAT_DATA", str(tmp_path / "data"))
+    for name in done:
+        (tmp_path / "run" / name).parent.mkdir(parents=True)
+        (tmp_path / "run" / name).touch()
+    with pytest.raises(common.UserError, match=f"the whole run needs {gigabytes} GB more"):
+        check(float(gigabytes) - 0.01)
+    check(float(gigabytes) + 0.01)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import jax
 import killing
 import numpy as np
+import preview
 import pytest
 import support
 from test_common_training import by_name, compile_once
@@ -95,8 +96,8 @@ def test_an_epoch_of_one_book_trains_every_token_once_and_cropping_says_what_it_
     trained = np.concatenate([piece.tokens for row in rows for piece in row[1:]])
     assert np.array_equal(np.sort(trained), np.sort(np.concatenate([document.tokens for document in source.corpus])))
     config, plan = support.random_checkpoint().config, pretrain.Plan(source.corpus.size, 3, 1, 0)
-    assert "keeps 100%; 3.00 epochs" in pretrain.describe(config, plan, [source], "keep")
-    assert re.search(r"keeps \d%", pretrain.describe(config, plan, [source], "crop"))
+    assert "keeps 100%; 3.00 epochs" in preview.describe(config, plan, [source], "keep")
+    assert re.search(r"keeps \d%", preview.describe(config, plan, [source], "crop"))
 
 
 def test_samples_start_from_the_models_own_language():
@@ -291,6 +292,23 @@ def test_a_mixtures_batch_depends_only_on_the_step(packing, tiny_tokens, other_t
 
     assert texts(7) == texts(0)[28:]
     assert collections.Counter("OF THE" in text for text in texts(0)) == {False: 70, True: 30}
+
+
+@pytest.mark.parametrize("packing", ["keep", "crop"])
+def test_no_source_of_a_mixture_trains_on_what_another_holds_out(packing, tmp_path):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("abcdefgh "), 40)).strip() for _ in range(200)]
+    for name, own in {"all": texts, "best": texts[::-2]}.items():
+        text = support.write_jsonl(tmp_path / f"{name}.jsonl", own)
+        tok.main(["--data", text, "--vocab-size", 265, "--out", tmp_path / name])
+    sources = pretrain.open_sources([str(tmp_path / name) for name in ("all", "best")])
+    held = {TOKENIZER.decode(x.tokens[1:].tolist()) for source in sources for x in common.Corpus(source.name, "val")}
+    rows = next(pretrain.batches(sources, packing, Layout(640, 255, 1), 0, 0))
+    batch = common.make_batch(support.cpu_devices(), rows, (640, 255))
+    read, trained = ("".join(map(chr, np.ravel(tokens).clip(0))) for tokens in (batch.inputs, batch.targets))
+    assert sum(text in read for text in held) >= 2
+    assert not any(text[at : at + 16] in trained for text in held for at in range(20))
+    assert sum(text in trained for text in texts) > 0.8 * len(texts)
 
 
 def test_a_mixture_reports_each_source(tiny_tokens, other_tokens, tmp_path, capsys):

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -55,27 +56,46 @@ def contents(folder):
 # ---- With the real stages
 
 
-@pytest.mark.parametrize(("preset", "shards"), [("speedrun", 171), ("gpu", 27), ("laptop", 2)])
+def stocked(server, folder):
+    """The environment in which a preset downloads from this server."""
+    hub.stock(server)
+    unseen = [{"question": f"{n}+2?", "answer": f"#### {n + 2}"} for n in range(20)]  # RL validates on these
+    server.files[hub.address("openai/gsm8k", "main/test-00000-of-00001.parquet")] = hub.parquet(unseen)
+    bundle = f"{server.url}/eval_bundle.zip"
+    return {"HF_ENDPOINT": server.url, "JAXCHAT_DATA": folder / "data", "JAXCHAT_BUNDLE_URL": bundle}
+
+
+@pytest.mark.parametrize(("preset", "shards"), [("speedrun", 171), ("laptop", 2)])
 def test_a_preset_runs_on_what_prepare_fetched(preset, shards, tmp_path):
     with hub.serve() as server:
-        hub.stock(server)
-        unseen = [{"question": f"{n}+2?", "answer": f"#### {n + 2}"} for n in range(20)]  # RL validates on these
-        server.files[hub.address("openai/gsm8k", "main/test-00000-of-00001.parquet")] = hub.parquet(unseen)
-        env = {"HF_ENDPOINT": server.url, "JAXCHAT_DATA": tmp_path / "data"}
-        env["JAXCHAT_BUNDLE_URL"] = f"{server.url}/eval_bundle.zip"
-        flags = dict(TINY)
-        if preset == "gpu":  # it has the speedrun's mixture, which is slow to generate
-            flags["MID_FLAGS"] += " --data smoltalk"
-        run(RUN_SH, "prepare", preset, cwd=tmp_path, **env, **flags)
+        env = stocked(server, tmp_path)
+        run(RUN_SH, "prepare", preset, cwd=tmp_path, SKIP_CHECK=1, **env, **TINY)  # real shards would need 36 GB
         assert len({path for path, _ in server.seen if "shard_" in path}) == shards
         assert sorted(os.listdir(tmp_path / "my run")) == [".lock", f"{preset}.flags", "tokens"]
         server.seen.clear()
-        done = run(RUN_SH, preset, cwd=tmp_path, **env, **flags)
+        done = run(RUN_SH, preset, cwd=tmp_path, **env, **TINY)
         assert not server.seen
     assert "To carry on" in done.stdout and "keep_bpb" in done.stderr
     assert ("cached against full logits" in done.stdout) == (preset != "laptop")
     report = (tmp_path / "my run" / "report.md").read_text()
     assert "hellaswag" in report and "gsm8k" in report and "pass@1 after" in report
+
+
+def test_a_trial_takes_one_shard_and_a_few_steps_prints_the_hours_and_leaves_nothing(tmp_path):
+    """The gpu preset has the speedrun's mixture, which is slow to generate."""
+    flags = TINY | {"MID_FLAGS": f"{TINY['MID_FLAGS']} --data smoltalk", "SKIP_CHECK": 1}
+    flags["PRETRAIN_FLAGS"] += " --num-iterations 10000000"
+    with hub.serve() as server:
+        env = stocked(server, tmp_path)
+        done = run(RUN_SH, "trial", "gpu", cwd=tmp_path, **env, **flags)
+        assert {path for path, _ in server.seen if "shard_" in path} == {*map(hub.shard_address, (0, 6542))}
+    hours = {name: float(value) for name, value in re.findall(r"(?m)^(\S.*?) +([\d.]+) hours", done.stdout)}
+    assert [*hours] == [
+        *("tok", "pretrain", "core_eval: base", "midtrain", "core_eval: mid", "sft", "core_eval: sft"),
+        *("rl", "core_eval: rl", "in all"),
+    ]
+    assert "step 12/12" in done.stderr and hours["pretrain"] > 0.5 * hours["in all"]
+    assert os.listdir(tmp_path / "my run") == []
 
 
 def test_own_data_are_trained_again_only_when_asked_and_only_where_they_differ(tmp_path):
@@ -174,6 +194,20 @@ def test_the_speedrun_checks_the_settings_that_it_will_train_with(sh):
     assert (name, flags[:2]) == ("check", ["--no-sweep", "--no-cpu"])
     assert flags[-1].startswith("--like=--depth 24") and flags[-1].endswith(" --dtype=float32 --remat")
     assert sh("speedrun", SKIP_CHECK=1)[0][-1] == "--devices-only"
+
+
+def test_a_disk_that_is_too_small_stops_a_preset_before_anything_is_downloaded(sh):
+    commands = sh("speedrun", FAIL="*--preset-in*", status=1)
+    assert [name for name, *_ in commands] == ["check", "pretrain"]
+    assert commands[1][4].startswith("--tok=--data climbmix:170") and commands[1][-2:] == ["--stages", "4"]
+    assert "--preset-in" not in str(sh("speedrun", SKIP_CHECK=1))
+
+
+def test_bytecode_is_kept_apart_where_it_is_not_wanted_beside_the_source(tmp_path):
+    python = write_program(tmp_path / "python", 'echo "${PYTHONDONTWRITEBYTECODE:-kept} $PYTHONPYCACHEPREFIX"')
+    env = {"JAXCHAT_PYTHON": python, "XDG_CACHE_HOME": "/cache", "PYTHONPYCACHEPREFIX": ""}
+    said = [run(RUN_SH, "check", cwd=tmp_path, PYTHONDONTWRITEBYTECODE=value, **env).stdout for value in ("1", "")]
+    assert said == ["kept /cache/jaxchat/bytecode\n", "kept \n"]
 
 
 @pytest.mark.parametrize("preset", ["gpu", "speedrun"])

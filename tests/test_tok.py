@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+import textwrap
 from collections import Counter
 
 import pyarrow as pa
@@ -71,14 +72,9 @@ def cuts(monkeypatch):
 @seeded
 @given(st.lists(st.text(st.sampled_from("ab's  1.\0\n\r\t\x1c\xa0\u2003é\u0301🙂"), max_size=60), max_size=3))
 def test_cutting_at_spaces_changes_no_word_of_our_patterns(texts):
-    pieces = [piece.removeprefix(tok._START).decode() for piece in tok._count_pieces(texts).elements()]
+    pieces = [f" {piece}".removeprefix(tok._START) for piece in tok._count_pieces(texts).elements()]
     for pattern in (common.SPLIT_PATTERN, common.PORTABLE_PATTERN, tok.MARKS_PATTERN):
         assert count_slowly(*pieces, pattern=pattern) == count_slowly(*texts, pattern=pattern)
-
-
-def test_pieces_are_told_apart_on_either_side_of_eight_bytes():
-    words = [" " + "a" * size + last for size in range(1, 11) for last in "bé\0"]
-    assert tok._count_pieces(["".join(words * 2)]) == {tok._START: 1} | {word.encode(): 2 for word in words}
 
 
 def test_the_fast_word_count_knows_all_white_space_and_keeps_texts_apart(cuts):
@@ -346,6 +342,41 @@ def test_the_same_command_resumes_by_shard_repairs_and_then_does_nothing(data, t
     with common.lock_folder(out):
         assert shards_written() == []
     assert tokens(out) == tokens(whole) and contents(out).keys() == contents(whole).keys()
+
+
+def test_processes_write_the_files_that_one_would_and_end_with_their_parent(data, tmp_path):
+    program = "import sys, tok; tok._TASK_CHARS, tok._SHARD_CHARS = 300, 8000; {}; tok.main(sys.argv[1:])"
+    changes = {
+        "one": "tok._on_all_cores = map",
+        "many": "import os; os.cpu_count = lambda: 3",
+        "killed": "import os; tok._write_shard = lambda *_: os.kill(os.getpid(), 9)",
+    }
+    for name, change in changes.items():
+        flags = "--data", data, "--vocab-size", "280", "--out", tmp_path / name
+        # The pipes close only when every process has ended.
+        done = subprocess.run(
+            [sys.executable, "-c", program.format(change), *flags], cwd=support.ROOT, capture_output=True, timeout=120
+        )
+        assert done.returncode == (-9 if name == "killed" else 0), done.stderr
+    assert len(tokens(tmp_path / "one")) > 6 and tokens(tmp_path / "one") == tokens(tmp_path / "many")
+
+
+def test_finished_tokens_need_neither_their_shards_nor_to_be_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCHAT_DATA", str(tmp_path))
+    (shards := tmp_path / "base_data_climbmix").mkdir()
+    for number in (0, 6542):
+        pq.write_table(pa.table({"text": support.generated_text(30, number)}), shards / f"shard_{number:05d}.parquet")
+    before = contents(out := run("climbmix:1", tmp_path / "out"))
+    shutil.rmtree(shards)
+    monkeypatch.setattr(common, "read_shard", None)
+    assert contents(run("climbmix:1", out)) == before and not shards.exists()
+
+
+def test_a_document_that_was_wrapped_anew_is_still_held_out(tmp_path):
+    held, other = " ".join(support.generated_text(5)), "Nothing like it."
+    val = support.write_jsonl(tmp_path / "val.jsonl", [held])
+    data = support.write_jsonl(tmp_path / "a.jsonl", [textwrap.fill(held, 40), other])
+    assert documents(run(data, tmp_path / "out", "--val-data", val), "train") == [other]
 
 
 def test_other_work_is_replaced_only_on_request_and_leaves_nothing_behind(data, tmp_path, monkeypatch):

@@ -300,7 +300,7 @@ def _gather(table: Array, ids: Array, dtype: Any) -> Array:
 def _sum_by_one_hot(dtype: Any, inputs: tuple[Array, Array], gradient: Array) -> tuple:
     table, ids = inputs
     one_hot = jax.nn.one_hot(ids, len(table), dtype=dtype)
-    return jnp.tensordot(one_hot, gradient, [range(ids.ndim)] * 2, preferred_element_type=table.dtype), None
+    return jnp.tensordot(one_hot, gradient, [[*range(ids.ndim)]] * 2, preferred_element_type=table.dtype), None
 
 
 one_hot_look_up: Any = jax.custom_vjp(_gather, nondiff_argnums=(2,))
