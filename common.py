@@ -20,7 +20,6 @@ C channels of a head, V vocabulary. Matrices are (out, in), as in torch.
 from __future__ import annotations
 
 import ast
-import gc
 import operator
 import os
 import re
@@ -1466,8 +1465,7 @@ def bits_per_byte(model: Model, rows: list[Row], layout: Layout, lengths: Ints =
 
 def score_tokens(model: Model, tokens: Ints) -> NDArray:
     """The loss, in nats, of each token after the first."""
-    devices = model.devices
-    batch = make_batch(devices, [[Example(np.array(tokens))]], (devices.count, devices.bucket(len(tokens))))
+    batch = make_batch(model.devices, [[Example(np.array(tokens))]], (model.devices.count, bucket(len(tokens) - 1)))
     return -to_host(log_probs(model, batch))[0, : len(tokens) - 1]
 
 
@@ -2071,34 +2069,16 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _copy_out(leaf: Any) -> Callable:
-    """Copy an array to the host, once. The function that is returned joins its shards, in any thread."""
-    array = random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
-    dtype = float32 if array.dtype == jnp.bfloat16 else array.dtype  # which NumPy cannot store
-    if not array.is_fully_addressable:
-        return partial(np.asarray, to_host(array), dtype)
-    shards = [shard for shard in array.addressable_shards if not shard.replica_id]
-    pieces = jax.device_get([shard.data for shard in shards])
-
-    def join() -> NDArray:
-        whole = np.empty(array.shape, dtype)
-        for shard in reversed(shards):
-            whole[shard.index] = pieces.pop()
-        return whole
-
-    # A CPU's pieces are no copies, and the next step writes over them.
-    return partial(np.asarray, join()) if shards[0].device.platform == "cpu" else join
-
-
-def host_arrays(pytree: Any) -> Fields:
+def host_arrays(pytree: Any, copy: Callable = to_host) -> Fields:
     """One array at a time, so that no device ever holds the whole state. All hosts must call this together.
 
     Leaves may share a name, as Adam's step counts do. One that differs from the first of its name gets its whole path.
     """
     arrays: Fields = {}
     for path, leaf in tree_leaves_with_path(pytree):
-        array = leaf() if callable(leaf) else _copy_out(leaf)()
-        first: Any = arrays.setdefault(array_name(path), array)
+        array = copy(random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf))
+        array = array.astype(float32) if array.dtype == jnp.bfloat16 else array  # which NumPy cannot store
+        first = arrays.setdefault(array_name(path), array)
         if first is not array and not np.array_equal(first, array):
             arrays[keystr(path)] = array
     return arrays
@@ -2531,17 +2511,19 @@ class Run(ExitStack):
         self._settle()
         self._wait_for_save()  # the one before, which raises its error if it had one
         state, step, out = self._state, self.step, self._args.out
+        copy = partial(host_arrays, copy=load_tool("chips").copy_out if has_tool("chips") else to_host)
         # Nothing resumes from the last step, and only a base model's optimizer state passes on to another stage.
-        moments = state.moments if step < self.length or self._stage == "pretrain" else ()
-        trained = {_TRAINED: state.params} if moments and model_weights(state) is not state.params else {}
-        weights, moments, trained = tree_map(_copy_out, (model_weights(state), moments, trained))
+        moments = copy(state.moments) if step < self.length or self._stage == "pretrain" else {}
+        if moments and model_weights(state) is not state.params:
+            moments |= copy({_TRAINED: state.params})
+        weights = copy(model_weights(state))
         earlier = [at for at in _step_folders(out).values() if at < step]
         newest, kept, (before, best_before) = max(earlier, default=0), self._kept(), self._last_save
 
         def write() -> None:
             os.fsync(self._metrics.fileno())  # which also makes a mounted bucket upload it
             self._remove_before(min(before, newest), best_before)  # all that resuming does not need, to save disk
-            arrays = host_arrays(weights), host_arrays(moments) | host_arrays(trained)
+            arrays = tree_map(np.asarray, (weights, moments))
             save_checkpoint(out / f"step_{step:06d}", Checkpoint(*self._model + (*arrays, kept)))
             self._remove_before(step, kept["best_step"] if kept["best_step"] in earlier else newest)
 
@@ -3125,7 +3107,6 @@ def stage(main: Callable) -> Callable:
 def run_script(main: Callable) -> None:
     """Run a stage, turning the failures that are not bugs into one line and an exit status."""
     code_fingerprint()  # now, since the files may be edited during the run
-    gc.freeze()  # what was imported is no garbage, and looking through it slows tracing and exiting
     status = 1
     try:
         return main()

@@ -459,7 +459,7 @@ def main(argv: Sequence[str]) -> None:
     jobs = {name: makers.get(name, _chat_job)(name, args, checkpoint) for name in names}
     model = cache(partial(common.load_model, checkpoint, args.dtype, args.other_code))
     log(f"evaluating {args.model} on {devices}")
-    if not (devices.on_cpu or results.keys() >= {*CORE_TASKS} & jobs.keys()):
+    if "core" in args.tasks and not (results or devices.on_cpu):
         for length in 2048, 8192:  # compile for the long rows while the short ones are scored
             common.in_background(_score, model(), args.device_batch_size, [[Option(np.zeros(length, int), length - 1)]])
     _write_scores(args.json, checkpoint.fingerprint, results)  # fail now if it cannot be written

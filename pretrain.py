@@ -160,8 +160,6 @@ def main(argv: Sequence[str]) -> None:
         compiled = common.in_background(common.compile_train_step, config, devices, rates, layout, metrics=True)
         val_tokens = args.eval_tokens or common.default_eval_tokens(config.context)
         val = {x.name: Corpus(x.name, "val").sample_rows(val_tokens, config.context, args.packing) for x in sources}
-        for source in sources:
-            log(f"{source.name}: checked {len(source.corpus.files)} file(s)")
         if common.has_tool("preview"):
             log(common.load_tool("preview").describe(config, plan, sources, args.packing))
         # A branch of this run needs these, to carry on where it left off.

@@ -427,11 +427,11 @@ def test_a_saves_copy_is_whole_and_outlives_the_next_step(platform, monkeypatch)
         monkeypatch.setattr(jax, "device_get", lambda shards: list(map(np.array, shards)))
     for spec in [(), (common.AXIS,), (None, common.AXIS)]:
         array = jax.device_put(values.copy(), devices.sharding(*spec))
-        copied = common._copy_out(array)
+        copied = common.load_tool("chips").copy_out(array)
         with monkeypatch.context() as patch:
             patch.setattr(type(jax.devices()[0]), "platform", "cpu")
             jax.block_until_ready(jax.jit(lambda x: -x, donate_argnums=0)(array))
-        assert array.is_deleted() and np.array_equal(copied(), values)
+        assert array.is_deleted() and np.array_equal(copied, values)
 
 
 # ---- Overfitting

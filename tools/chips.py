@@ -4,6 +4,7 @@ common.py uses this file if it is there. A stage trains the same model without i
 """
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ def set_up(args: Namespace | None) -> None:
     """Turn on the compilation cache and join the other hosts, if any."""
     env = os.environ
     keep_freed_memory()
+    gc.freeze()  # what was imported is no garbage, and looking through it slows tracing and exiting
     if "XLA_CLIENT_MEM_FRACTION" not in env:  # a GPU's share is 0.75 by default, but CUDA and NCCL need under a tenth
         env.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     folder = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "jaxchat/compiled").expanduser()
@@ -235,6 +237,31 @@ def compile_ahead(config: Config, devices: Devices, layout: common.Layout) -> No
     compiled(
         common.decode, *model, cache, common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings), None
     )
+
+
+class _Shards:
+    """A float32 array's shards, on the host. `np.asarray` joins them, in any thread."""
+
+    dtype = np.float32
+
+    def __init__(self, array: Array):
+        shards = [shard for shard in array.addressable_shards if not shard.replica_id]
+        self._shape, self._places = array.shape, [shard.index for shard in shards]
+        self._pieces = jax.device_get([shard.data for shard in shards])
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        whole = np.empty(self._shape, self.dtype)
+        for place, piece in zip(self._places, self._pieces, strict=True):
+            whole[place] = piece
+        return whole
+
+
+def copy_out(array: Array) -> Any:
+    """`common.to_host` for a save, during which training waits for only one copy."""
+    if array.dtype != np.float32 or not array.is_fully_addressable:
+        return common.to_host(array)
+    # A CPU's pieces are no copies, and the next step writes over them.
+    return np.asarray(_Shards(array)) if next(iter(array.devices())).platform == "cpu" else _Shards(array)
 
 
 def in_processes(function: Callable, items: Iterable) -> Iterator:
