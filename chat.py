@@ -61,21 +61,19 @@ def raw_prompt(tokenizer: Tokenizer, text: str) -> Prompt:
     return Prompt([tokenizer.special.bos, *tokens], owes_space=text.endswith(" "))
 
 
-def chat_prompt(model: Model, turns: Turns, max_tokens: int, preamble: str = "") -> Prompt:
-    """As many of the latest turns as fit, and at least one. The oldest of them has BOS and the system's preamble."""
-
-    def render(question: str) -> Tokens:
-        return model.tokenizer.prompt([{"role": "user", "content": composed(question)}])
-
+def chat_prompt(model: Model, turns: Turns, max_tokens: int, system: str = "") -> Prompt:
+    """As many of the latest turns as fit, and at least one. The system's message goes with the oldest of them."""
+    ask, chat = model.tokenizer.ask, model.tokenizer.chat
     tokens: Tokens = []
     later: Tokens = []
     for dropped, (question, answer) in reversed(list(enumerate(turns, 1))):
-        longer = render(preamble + question) + answer + later
+        question, later = composed(question), chat["reply"] + answer + later
+        longer = chat["start"] + ask(question, composed(system)) + later
         if tokens and len(longer) > prompt_room(model, max_tokens):
             log(f"(dropped the oldest {dropped} of {len(turns)} turns to fit the context)")
             return Prompt(tokens, dropped)
         tokens = longer
-        later = render(question)[1:] + answer + later
+        later = ask(question, is_first=False) + later
     return Prompt(tokens)
 
 
@@ -123,7 +121,7 @@ class Row(common.Continuation):
         barred = []
         if self.owes_space and not self.reply.tokens:
             barred = [token for token, piece in enumerate(self.tokenizer.pieces) if piece[:1] != b" "]
-            barred += self.tokenizer.special
+            barred += self.tokenizer.names
         groups = self.prompt, self.reply.tokens, barred
         return self.penalties, [np.bincount(tokens, minlength=self.tokenizer.vocab_size) for tokens in groups]
 
@@ -263,7 +261,7 @@ def load(args: Namespace) -> Model:
         if not least <= getattr(args, name) <= most:
             raise UserError(f"--{name.replace('_', '-')} takes a number from {least} to {most}")
     checkpoint = common.load_checkpoint(args.parent)
-    args.stage = checkpoint.run.get("stage", "import")
+    args.stage = checkpoint.run.get("like", checkpoint.run["stage"])  # an import may know what it is like
     if args.raw is None and args.stage == "pretrain":
         log("This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway.")
         args.raw = True

@@ -109,6 +109,11 @@ class Config:
     backout: bool = True  # subtract the middle layer's output at the end; see `forward`
     x0: bool = True  # add the token's embedding back before each layer; see `mix`
     optimizer: str = "muon"  # of the layers' matrices; or "adamw"
+    # With these four set otherwise, and without the parts above, the model is a Llama.
+    gated_mlp: bool = False  # SwiGLU (arXiv 2002.05202), in place of squared ReLU
+    qk_norm: bool = True
+    embedding_norm: bool = True
+    norm_eps: float = 2**-23  # float32's
 
     @property
     def head_dim(self) -> int:
@@ -116,7 +121,7 @@ class Config:
 
     @property
     def bos(self) -> int:
-        """The token that begins a document. It is the first of nine special ones, which end the vocabulary."""
+        """The token that begins a document. Of our own tokenizers, it is the first of nine that end the vocabulary."""
         return self.vocab_size - 9
 
     @property
@@ -162,6 +167,8 @@ def param_specs(config: Config) -> Params:
             "fc": Spec((mlp_width, D), "matrix", "uniform", (-0.4 * s, 0.4 * s)),
             "mlp_proj": Spec((D, mlp_width), "matrix", "zeros"),
         }
+        if config.gated_mlp:
+            layer["mlp_gate"] = Spec((mlp_width, D), "matrix", "uniform", (-s, s))
         if config.value_embeddings and index % 2 == (config.depth - 1) % 2:  # every other layer, and the last
             layer["value_gate"] = Spec((config.kv_heads, config.value_gate_channels), "matrix", "uniform", (0, 0.02))
             tables[f"value_{index}"] = Spec((V, kv_width), "value", "uniform", (-s, s))
@@ -275,13 +282,13 @@ row_max = partial(jnp.max, axis=-1, keepdims=True)
 row_sum = partial(jnp.sum, axis=-1, keepdims=True)
 
 
-def inverse_rms(x: Array) -> Array:
-    return lax.rsqrt(jnp.square(x.astype(float32)).mean(axis=-1, keepdims=True) + jnp.finfo(float32).eps)
+def inverse_rms(x: Array, eps: float) -> Array:
+    return lax.rsqrt(jnp.square(x.astype(float32)).mean(axis=-1, keepdims=True) + eps)
 
 
-def norm(x: Array) -> Array:
+def norm(x: Array, eps: float = Config.norm_eps) -> Array:
     """RMS norm, with no gain."""
-    return (x * inverse_rms(x)).astype(x.dtype)
+    return (x * inverse_rms(x, eps)).astype(x.dtype)
 
 
 def gate(x: Array, weight: Array) -> Array:
@@ -303,7 +310,9 @@ def rotary(config: Config, x: Array, positions: Array) -> Array:
 def embed(config: Config, ops: Plain, params: Params, inputs: Inputs) -> Array:
     dtype = params["layers"][0]["q"].dtype  # activations take the matrices' dtype
     tokens = jnp.hstack([inputs.previous[:, :1], inputs.tokens])  # (B, 1 + T)
-    embeddings = norm(ops.look_up(params["tables"]["wte"], tokens, dtype))
+    embeddings = ops.look_up(params["tables"]["wte"], tokens, dtype)
+    if config.embedding_norm:
+        embeddings = norm(embeddings, config.norm_eps)
     x, before = embeddings[:, 1:], embeddings[:, :-1]
     if config.smear:  # mix in the previous token, which gives every layer bigrams for free
         strength = params["smear_lambda"] * gate(x, params["smear_gate"])
@@ -351,8 +360,8 @@ def remember(cache: Arrays, name: str, x: Array, positions: Array) -> Array:
 def attention(config: Config, ops: Plain, params: Params, index: int, x: Array, inputs: Inputs, cache: Arrays) -> Array:
     layer, window = params["layers"][index], config.windows[index]
     q, k, v = (ops.to_heads(x, layer[name], config.head_dim) for name in "qkv")  # (B, H or K, T, C)
-    q = rotary(config, q, inputs.positions) * (config.qk_gain * inverse_rms(q))  # QK norm
-    k = rotary(config, k, inputs.positions) * (config.qk_gain * inverse_rms(k))
+    q_scale, k_scale = (config.qk_gain * inverse_rms(part, config.norm_eps) if config.qk_norm else 1 for part in (q, k))
+    q, k = rotary(config, q, inputs.positions) * q_scale, rotary(config, k, inputs.positions) * k_scale
     if "value_gate" in layer:  # value embeddings (after arXiv 2410.17897): capacity at almost no FLOPs
         strength = config.value_gate_scale * gate(x, layer["value_gate"]).astype(v.dtype)  # (B, T, K)
         embedding = ops.look_up(params["tables"][f"value_{index}"], inputs.tokens, v.dtype)
@@ -374,7 +383,11 @@ def activation(x: Array) -> Array:
 
 @named_scope("mlp")
 def mlp(config: Config, ops: Plain, layer: Params, x: Array, extras: Arrays) -> Array:
-    hidden = ops.elementwise(activation, ops.linear(x, layer["fc"]))
+    hidden = ops.linear(x, layer["fc"])
+    if config.gated_mlp:
+        hidden = hidden * jax.nn.silu(ops.linear(x, layer["mlp_gate"]))
+    else:
+        hidden = ops.elementwise(activation, hidden)
     return ops.linear(hidden, layer["mlp_proj"])
 
 
@@ -388,8 +401,8 @@ def block(
     """
     extras: Arrays = {}
     x = mix(config, params, index, x, x0)
-    x = x + attention(config, ops, params, index, norm(x), inputs, cache)
-    x = x + mlp(config, ops, params["layers"][index], norm(x), extras)
+    x = x + attention(config, ops, params, index, norm(x, config.norm_eps), inputs, cache)
+    x = x + mlp(config, ops, params["layers"][index], norm(x, config.norm_eps), extras)
     return x, cache, extras
 
 
@@ -432,7 +445,7 @@ def forward(
             middle = x
     if config.backout:  # take away mid-depth features, which later layers needed and the prediction does not
         x = x - params["backout_lambda"] * middle
-    return norm(x).astype(x0.dtype), Cache(inputs.history, caches)
+    return norm(x, config.norm_eps).astype(x0.dtype), Cache(inputs.history, caches)
 
 
 @named_scope("head")
@@ -775,14 +788,19 @@ class Burst(NamedTuple):
 
 
 def decode_burst(
-    config: Config, devices: Devices, params: Params, cache: Cache, burst: Burst, adjust: Callable | None = None
+    config: Config,
+    devices: Devices,
+    params: Params,
+    cache: Cache,
+    burst: Burst,
+    adjust: Any = None,
+    *,
+    pauses: Ints = (),
 ) -> tuple[Cache, Array]:
     """The cache, and the new tokens (B, N) with -1 past each row's last. `adjust` may change the logits, given those.
 
-    A row pauses after an end token, and after a calculator call, which the host must answer.
+    A row stops after any of `pauses`: an end token, or that of a calculator call, which the host must answer.
     """
-    special = Special(*range(config.bos, config.vocab_size))
-    pauses = jnp.array([*special.ends, special.python_end])
     choose = _sample_on_cpu if devices.on_cpu else sample
 
     def has_work(carry: Any) -> Array:
@@ -797,7 +815,13 @@ def decode_burst(
         drawn = choose(adjust(scores, written) if adjust else scores, burst.settings, burst.noise[:, index])
         token = where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(where(running, token, -1))
-        return index + 1, running & (index + 1 < burst.tokens_left) & ~jnp.isin(token, pauses), token, cache, written
+        return (
+            index + 1,
+            running & (index + 1 < burst.tokens_left) & ~jnp.isin(token, jnp.array(pauses)),
+            token,
+            cache,
+            written,
+        )
 
     start = 0, burst.tokens_left > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
     *_, cache, written = lax.while_loop(has_work, step, start)
@@ -807,7 +831,9 @@ def decode_burst(
 def tool_output(tokenizer: Tokenizer, reply: Tokens) -> Tokens:
     """The calculator's answer to a reply that ends in <|python_start|>EXPRESSION<|python_end|>; none if it fails."""
     special = tokenizer.special
-    opening = max((at for at, token in enumerate(reply[:-1]) if token >= special.bos), default=0)  # the last special
+    opening = max(
+        (at for at, token in enumerate(reply[:-1]) if token in tokenizer.names), default=0
+    )  # the last special
     if reply[opening] != special.python_start:
         return []
     result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
@@ -1450,7 +1476,7 @@ def bits_per_byte(model: Model, rows: list[Row], layout: Layout, lengths: Ints =
 
     Each batch is padded to the shortest of `lengths` that holds it, or else to the layout's.
     """
-    sizes = np.pad([*map(len, model.tokenizer.pieces)], (0, 9))  # the special tokens have no bytes, nor has target -1
+    sizes = np.array([*model.tokenizer.sizes, 0])  # the last is for a target of -1
     count = layout.microbatch * model.devices.count
     rows = sorted(rows, key=_row_length, reverse=True)
     nats = total_bytes = 0.0
@@ -1471,7 +1497,7 @@ def score_tokens(model: Model, tokens: Ints) -> NDArray:
 
 def score(model: Model, text: str) -> NDArray:
     """The loss, in nats, of each token of a text, given BOS and the tokens before it."""
-    return score_tokens(model, [model.config.bos, *model.tokenizer.encode(text)])
+    return score_tokens(model, [model.tokenizer.special.bos, *model.tokenizer.encode(text)])
 
 
 @row_program
@@ -1520,7 +1546,9 @@ def advance(model: Model, cache: Cache, rows: Sequence[Continuation | None], ste
     idle = running[min(running)].plan(steps)._replace(token=0, position=0, tokens_left=0)
     plans = [running[slot].plan(steps) if slot in running else idle for slot in range(len(rows))]
     arrays = map(np.array, zip(*plans, strict=True), [int32] * 4 + [float32] * 2)
-    cache, written = decode(config, devices, params, cache, Burst(*split_rows(devices, *arrays)), adjust)
+    cache, written = decode(
+        config, devices, params, cache, Burst(*split_rows(devices, *arrays)), adjust, pauses=tokenizer.special.pauses
+    )
     new = to_host(written).tolist()
     for slot, row in running.items():
         row.extend(tokenizer, [token for token in new[slot] if token >= 0])
@@ -1715,7 +1743,7 @@ PORTABLE_PATTERN = SPLIT_PATTERN.replace("{1,2}", "")  # llama.cpp has no rule f
 
 
 class Special(NamedTuple):
-    """The ids of <|bos|>, <|user_start|> and so on, which follow the merges in this order."""
+    """The ids of <|bos|>, <|user_start|> and so on, which in our own tokenizers follow the merges in this order."""
 
     bos: int
     user_start: int
@@ -1731,6 +1759,10 @@ class Special(NamedTuple):
     def ends(self) -> Ints:
         """The tokens at which a reply stops."""
         return self.assistant_end, self.bos
+
+    @property
+    def pauses(self) -> Ints:
+        return *self.ends, self.python_end
 
 
 class Example(NamedTuple):
@@ -1751,30 +1783,42 @@ def said(content: Any) -> str:
 
 
 class Tokenizer:
-    """Byte-level BPE. `pieces` holds each token's bytes: the 256 single bytes, then the merges."""
+    """Byte-level BPE. `pieces` holds each token's bytes: the 256 single bytes, then the merges.
 
-    def __init__(self, pieces: Sequence[bytes], pattern: str = SPLIT_PATTERN):
-        self.pieces, self.pattern = list(pieces), pattern
-        self.vocab_size = len(pieces) + len(Special._fields)
-        self.special = Special(*range(len(pieces), self.vocab_size))
-        self.encoding = tiktoken.Encoding(
-            "jaxchat",
-            pat_str=pattern,
-            mergeable_ranks={piece: rank for rank, piece in enumerate(pieces)},
-            special_tokens={f"<|{name}|>": token for name, token in self.special._asdict().items()},
-        )
+    An imported model's is `foreign`: it has its own special tokens' "names" among the pieces, the nine of them that
+    are "special" to us, and perhaps its own "chat" format.
+    """
+
+    def __init__(self, pieces: Sequence[bytes], pattern: str = SPLIT_PATTERN, foreign: Any = None):
+        self.pieces, self.pattern, self.foreign = list(pieces), pattern, foreign or {}
+        own = {f"<|{name}|>": token for token, name in enumerate(Special._fields, len(pieces))}
+        ids = self.foreign.get("names", own)
+        self.names = {token: name for name, token in ids.items()}
+        self.vocab_size = max(len(pieces), max(self.names) + 1)
+        self.sizes = [0 if token in self.names else len(pieces[token]) for token in range(self.vocab_size)]
+        self.special = special = Special(*self.foreign.get("special", own.values()))
+        # The chat format, as tokens and texts. A user's turn may be the first, and may follow a system message.
+        asks = [[special.user_start, text, special.user_end] for text in ("{user}", "{system}\n\n{user}")]
+        chat = {"start": [special.bos], "first": asks, "later": asks, "reply": [special.assistant_start]}
+        self.chat: Fields = self.foreign.get("chat", chat)
+        # A foreign one may lack a few bytes. They get ranks past its end, and are dropped, as by transformers.
+        ranks = {bytes([byte]): self.vocab_size + byte for byte in range(256)}
+        ranks |= {piece: rank for rank, piece in enumerate(pieces) if rank not in self.names}
+        self.encoding = tiktoken.Encoding("jaxchat", pat_str=pattern, mergeable_ranks=ranks, special_tokens=ids)
         self.decode = self.encoding.decode  # of tokens, into text
         self.fingerprint = digest(self.serialize())
 
     def serialize(self) -> bytes:
         """tiktoken's rank format. Another pattern goes first, so that a reader that would ignore it fails instead."""
-        header = b"" if self.pattern == SPLIT_PATTERN else f"# pattern {dumps(self.pattern)}\n".encode()
+        about = dumps(self.pattern) + f" {dumps(self.foreign)}" * bool(self.foreign)
+        header = b"" if about == dumps(SPLIT_PATTERN) else f"# pattern {about}\n".encode()
         return header + b"".join(b"%s %d\n" % (b64encode(piece), rank) for rank, piece in enumerate(self.pieces))
 
     def encode_to_array(self, text: str) -> NDArray:
         """The tokens of ordinary text: a special token's name gets no special treatment."""
         try:
-            return self.encoding.encode_to_numpy(text, disallowed_special=())
+            tokens = self.encoding.encode_to_numpy(text, disallowed_special=())
+            return tokens[tokens < self.vocab_size]
         except UnicodeEncodeError:
             raise UserError("the text holds bytes that are not valid Unicode; pass it as UTF-8") from None
         except ValueError:  # tiktoken's matcher gives up on runs of about a million spaces
@@ -1784,10 +1828,17 @@ class Tokenizer:
     def encode(self, text: str) -> Tokens:
         return self.encode_to_array(text).tolist()
 
+    def ask(self, user: str, system: str = "", is_first: bool = True) -> Tokens:
+        """A user's turn. Only the format's own tokens are special, so what people type stays text."""
+        tokens = []
+        for part in self.chat["first" if is_first else "later"][bool(system)]:
+            tokens += self.encode(part.format(user=user, system=system)) if isinstance(part, str) else [part]
+        return tokens
+
     def render(self, messages: Messages) -> Example:
         """A conversation's tokens. Only what the assistant itself writes is trained."""
-        special = self.special
-        tokens, trained, preamble = [special.bos], [False], ""
+        special, system = self.special, ""
+        tokens, trained = self.chat["start"][:], [False]
 
         def add(span: Tokens, is_target: bool) -> None:
             tokens.extend(span)
@@ -1796,12 +1847,12 @@ class Tokenizer:
         for message in messages:
             role, content = message["role"], message["content"]
             if role == "system":
-                preamble = content + "\n\n"
+                system = content
             elif role == "user":
-                add([special.user_start, *self.encode(preamble + content), special.user_end], False)
-                preamble = ""
+                add(self.ask(content, system, is_first=len(tokens) == 1), False)
+                system = ""
             else:
-                add([special.assistant_start], False)
+                add(self.chat["reply"], False)
                 for part in _parts(content):
                     kind, span = part["type"], self.encode(part["text"])
                     if kind == "python":
@@ -1814,13 +1865,13 @@ class Tokenizer:
 
     def prompt(self, messages: Messages) -> Tokens:
         """The tokens that ask for the assistant's next turn."""
-        return [*self.render(messages).tokens.tolist(), self.special.assistant_start]
+        return self.render(messages).tokens.tolist() + self.chat["reply"]
 
     def spoken(self, reply: Ints) -> str:
         """What a reply says, leaving out calculator calls, their results and special tokens."""
         kept, in_tool = [], False
         for token in reply:
-            if token >= self.special.bos:
+            if token in self.names:
                 in_tool = token in (self.special.python_start, self.special.output_start)
             elif not in_tool:
                 kept.append(token)
@@ -1833,9 +1884,13 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
     if path.is_dir():
         path = _file([*_checkpoint_folders(path), path][0], _TOKENIZER)
     try:
-        _, header, lines = re.split("^(?:# pattern (.*))?", path.read_text("utf-8-sig").strip())
+        _, header, foreign, lines = re.split(
+            r'^(?:# pattern ("(?:\\.|[^"])*")(.*))?', path.read_text("utf-8-sig").strip()
+        )
         pairs = filter(None, map(str.split, lines.splitlines()))
         ranks = {b64decode(piece, validate=True): int(rank) for piece, rank in pairs}
+        if foreign:  # it is an import's, and its checkpoint has its checksum
+            return Tokenizer(list(ranks), loads(header), loads(foreign))
         return tokenizer_from_ranks(ranks, path, loads(header) if header else SPLIT_PATTERN)
     except ValueError:
         raise UserError(f"{path} is not a .tiktoken file: each line must be base64 bytes, a space and a rank") from None
@@ -2385,7 +2440,7 @@ class Run(ExitStack):
         args, origin, config = self._args, self._origin, model[0]
         self._model, self._tokens, self._devices = model[:3], prod(layout.shape), devices
         if has_tool("chips"):  # it checks the disk, and readies the devices and the programs for evaluating
-            self._devices = load_tool("chips").prepare(args, self._stage, config, devices, layout, steps)
+            self._devices = load_tool("chips").prepare(args, self._stage, self._model, devices, layout, steps)
         if origin and origin.read:
             origin = origin.read()
         self._about = {"id": token_hex(8)} | facts | self._about  # the id is for the trackers
@@ -3257,6 +3312,11 @@ def with_data(args: Namespace, mixture: str, validation: str) -> Namespace:
     if getattr(args, "fit_data", False) is None:
         args.fit_data = not all(map(is_named, map(parse_source, args.data)))
     return args
+
+
+def gentle_rates(parent: Checkpoint) -> Rates:
+    """For SFT and RL. Another project's weights have other sizes than ours, so an import brings its own."""
+    return parent.base.rates if parent.tokenizer.foreign else Rates(0.2, 0.004).suited_to(parent.config)
 
 
 def tuning_peak(init_lr_frac: float, total_batch_size: int) -> float:

@@ -201,7 +201,8 @@ _CHUNK = 16  # tokens of a tail in one call; being fixed, it leaves two programs
 
 
 def _scorer(model: Model, microbatch: int | None) -> Scorer:
-    return Scorer(lambda text: [model.config.bos, *model.tokenizer.encode(text)], partial(_score, model, microbatch))
+    tokenizer = model.tokenizer
+    return Scorer(lambda text: [tokenizer.special.bos, *tokenizer.encode(text)], partial(_score, model, microbatch))
 
 
 def _score(model: Model, microbatch: int | None, rows: list[list[Option]]) -> list[list[Score]]:

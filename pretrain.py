@@ -222,7 +222,7 @@ def _tokens_read(parent: Checkpoint | None) -> Counter[str]:
 
 # ---- Flags
 
-_PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --without can drop
+_PARTS = ("value-embeddings", "smear", "backout", "x0", "soft-cap")  # that --portable drops
 # Every number in Config that has a default gets a flag, and so does one that you add.
 _NUMBERS: dict[str, Any] = {x.name: x.default for x in fields(Config) if type(x.default) in (int, float)}
 
@@ -270,7 +270,7 @@ def _defaults(parent: Checkpoint | None) -> dict[str, Any]:
 def make_config(args: Namespace, vocab_size: int, parent: Any = None) -> Config:
     """The width is depth x aspect_ratio, rounded up to whole heads. A parent's weights fix all but what is seen."""
     heads = math.ceil(args.depth * args.aspect_ratio / args.head_dim)
-    given = {name: vars(args)[name] for name in (*_NUMBERS, "optimizer") if vars(args)[name] is not None}
+    given = {name: vars(args)[name] for name in (*_NUMBERS, "optimizer", "gated_mlp") if vars(args)[name] is not None}
     for part in {part.replace("-", "_") for part in args.without}:
         if part in given:
             raise UserError(f"--without drops {part}, and another flag sets it; give one of the two")
@@ -322,8 +322,10 @@ def make_parser() -> common.Parser:
     flag("--kv-heads", count, None, "key/value heads (default: one for each query head)")
     flag("--max-seq-len", count, None, "the context, in tokens (default: 2048)")
     flag("--window-pattern", str.upper, None, "each layer's attention, Short or Long, repeated (default: SSSL)")
-    flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=_PARTS, action="extend")
-    switch("--portable", "leave out all of those, and short windows, so that transformers and llama.cpp can run it")
+    parts = *_PARTS, "qk-norm", "embedding-norm"
+    flag("--without", str, [], "parts of the model to leave out", nargs="+", choices=parts, action="extend")
+    switch("--portable", "leave out the first five, and short windows, so that transformers and llama.cpp can run it")
+    switch("--gated-mlp", "SwiGLU in place of squared ReLU; --mlp-ratio 2.67 keeps the size", default=None)
     for name, default in _NUMBERS.items():
         about = f"see Config in common.py (default: {default:g})"
         flag(f"--{name.replace('_', '-')}", at_least(min(0, default), type(default)), None, about, metavar="N")
@@ -340,7 +342,7 @@ def parse_args(argv: Sequence[str], parser: common.Parser | None = None) -> Name
     if args.portable:
         if "S" in (args.window_pattern or ""):
             parser.error("a --portable model has no short windows; leave out --window-pattern")
-        args.without, args.window_pattern = _PARTS, "L"
+        args.without, args.window_pattern = [*args.without, *_PARTS], "L"
     if max(args.warmdown_ratio, args.final_lr_frac) > 1:
         parser.error("--warmdown-ratio and --final-lr-frac are at most 1")
     return args

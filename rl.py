@@ -37,7 +37,6 @@ from common import (
     parse_source,
 )
 
-RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
 Judge = Callable[[Tokenizer, Conversation, Tokens], float]  # gives the reward for a reply's tokens
 
 
@@ -116,7 +115,7 @@ def main(argv: Sequence[str]) -> None:
         recipe["the data"] += f", keeping {common.fetch_sources(keep_sources)}"
     devices = common.training_devices(args, config.head_dim)
     sampling = common.Sampling(args.max_new_tokens, args.temperature, args.top_k)
-    rates = common.given_rates(args, RATES.suited_to(config))
+    rates = common.given_rates(args, common.gentle_rates(parent))
     peak = common.tuning_peak(args.init_lr_frac, base.total_batch_size)
 
     with common.Run(args, "rl", parent, recipe, code=reward_digest) as run:
@@ -238,7 +237,7 @@ class Said(NamedTuple):
 
 def judge_by_function(function: Callable, tokenizer: Tokenizer, problem: Conversation, tokens: Tokens) -> float:
     special, question = tokenizer.special, problem.messages[-2]["content"]
-    marks = itertools.pairwise(at for at, token in enumerate(tokens) if token >= special.bos)
+    marks = itertools.pairwise(at for at, token in enumerate(tokens) if token in tokenizer.names)
     spans = [
         tokens[a + 1 : b] for a, b in marks if (tokens[a], tokens[b]) == (special.python_start, special.python_end)
     ]

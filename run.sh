@@ -6,6 +6,8 @@
 #   ./run.sh gpu              ClimbMix at depth 12, for one GPU
 #   ./run.sh speedrun         nanochat's depth-24 GPT-2 run, for a TPU v6e-8 or 8 H100s
 #   ./run.sh own TEXT CHATS   a file or folder of your text, and one of your conversations
+#   ./run.sh tune CHATS       teach your conversations to a pretrained chat model; FROM=NAME_OR_DIR chooses another
+#   ./run.sh import NAME_OR_DIR --out DIR   make a checkpoint of a Llama from Hugging Face, or of a nanochat model
 #   ./run.sh prepare PRESET   only download and tokenize, which needs no accelerator
 #   ./run.sh trial PRESET     take a few steps of every stage at full size, and print the whole run's hours
 #   ./run.sh check [FLAGS]    check that the devices compute rightly, and find their fastest settings
@@ -105,6 +107,11 @@ setup() {
     fi
 }
 
+setup_formats() {
+    setup
+    install export safetensors==0.8.0 tokenizers==0.23.3 gguf==0.19.0 jinja2==3.1.6
+}
+
 # ---- Presets. Each sets the flags of the five stages, what RL replays, and the evaluations between them.
 
 PARTS="TOK PRETRAIN MID SFT RL KEEP BASE_EVAL MID_EVAL CHAT_EVAL"
@@ -127,7 +134,7 @@ preset_demo() {
     RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 80"
     RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 20 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep taught arithmetic:500 stories:800 spelling:200 counting:300 identity:400 --keep-rows 32"
+    KEEP="--keep taught arithmetic:400 stories:800 spelling:250 counting:700 identity:300 --keep-rows 32"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
     MID_EVAL=$CHAT_EVAL
 }
@@ -307,6 +314,17 @@ run_preset() {
     pipeline
 }
 
+tune() {
+    [ $# = 1 ] || fail "usage: ./run.sh tune CHATS; flags go in SFT_FLAGS"
+    local run=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/tune} overwrite=--overwrite
+    [[ -n ${REDO:-} || ${FRESH:-0} != 0 ]] || overwrite=""
+    setup_formats
+    stage tools/tune "${SFT_FLAGS:-} $overwrite" "$(absolute "$1")" ${FROM:+--from "$FROM"} --out "$run"
+    script core_eval --report "$run"
+    script tools/tune "$(absolute "$1")" --out "$run" --ask
+    printf '\nTo carry on:  %q %q --from %q\n' "$PYTHON" "$HERE/chat.py" "$run/sft"
+}
+
 COMMAND=${1:-demo}
 [ $# = 0 ] || shift
 case $COMMAND in
@@ -314,7 +332,9 @@ case $COMMAND in
     setup) setup ;;
     check | compare) setup; script "tools/$COMMAND" "$@" ;;
     convert) setup; script tools/write_plain "$@" ;;
-    export) setup; install export safetensors==0.8.0 tokenizers==0.23.3 gguf==0.19.0; script tools/export "$@" ;;
+    export) setup_formats; script tools/export "$@" ;;
+    import) setup_formats; script tools/import_llama "$@" ;;
+    tune) tune "$@" ;;
     test | test-tpu | test-gpu | test-interop) source "$HERE/tests/commands.sh" ;;
     prepare | trial) [ $# -gt 0 ] || fail "usage: ./run.sh $COMMAND PRESET"; run_preset "$@" ;;
     *) run_preset "$COMMAND" "$@" ;;

@@ -14,7 +14,6 @@ MIXTURE = (
     "arc-easy arc-challenge gsm8k smoltalk:10000 identity:500 spelling:300 counting:300 arithmetic:300 stories:100"
 )
 VALIDATION = "smoltalk:test:2000"
-RATES = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
 
 
 @common.stage
@@ -25,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     config, tokenizer, base = parent[:3]  # `base` is pretraining's batch size and rates
     devices = common.training_devices(args, config.head_dim)
     # New answers are learned only at pretraining's rates. The usual mixture needs just a polish.
-    rates = common.given_rates(args, base.rates if args.fit_data else RATES.suited_to(config))
+    rates = common.given_rates(args, base.rates if args.fit_data else common.gentle_rates(parent))
     peak, rows = common.tuning_peak(args.lr_frac, base.total_batch_size), args.examples_per_step
 
     with common.Run(args, "sft", parent, recipe) as run:  # a run that has finished before ends here

@@ -15,8 +15,6 @@ from test_common_devices import Tpus
 
 import common
 import core_eval
-import rl
-import sft
 
 SPEEDRUN = common.Config(24, 1536, 12, 12, 2048, 32768, "SSSL")
 SHALLOW = dataclasses.replace(SPEEDRUN, depth=1)  # lowered in its place; the batches are still sized for all 24 layers
@@ -39,7 +37,7 @@ class Recorder:
             monkeypatch.setattr(module, name, self.stand_in(getattr(module, name), result))
 
     def stand_in(self, program, result):
-        def call(config, devices, params, first, *rest):
+        def call(config, devices, params, first, *rest, **constants):
             if (key := (program, str(jax.tree.map(np.shape, (first, rest))))) not in self.seen:
                 self.seen.add(key)
                 whole = first
@@ -47,7 +45,7 @@ class Recorder:
                     rows, length = first.tokens.shape
                     keys = programs.rows_of(devices, rows // devices.count, 12, length, 128, dtype=devices.dtype)
                     whole = first._replace(layers=[{"k": keys, "v": keys}])
-                self.lower(program.trace(SHALLOW, self.devices, self.weights, whole, *rest))
+                self.lower(program.trace(SHALLOW, self.devices, self.weights, whole, *rest, **constants))
             return result(first, *rest)
 
         return call
@@ -90,9 +88,9 @@ def test_the_speedrun_compiles_25_whole_model_programs_at_most(monkeypatch):
     for rates in (common.Rates(*np.multiply(common.Rates(), 2**0.5)), common.Rates()):  # pretraining and midtraining
         validate(training, recorder.train(rates, 512, 2048))
     assert len(recorder.texts) == 2
-    validate(training, recorder.train(sft.RATES, 32, 2048))
+    validate(training, recorder.train(common.Rates(0.2), 32, 2048))
     lengths = common.choose_lengths(SPEEDRUN, devices, 512, [200] * 90 + [400] * 10, 467 * 64)
-    validate(training, recorder.train(rl.RATES, 256 + 64, 512, lengths))
+    validate(training, recorder.train(common.Rates(0.1), 256 + 64, 512, lengths))
     for longest in (40, 199):  # the samples
         generate(training, 1, longest, 48)
     for longest in (60, 120, 250):  # RL's steps
@@ -135,6 +133,9 @@ def test_validation_and_samples_find_their_programs_compiled(caplog):
         lines = [line for line in caplog.messages if line.startswith("Finished XLA compilation")]
         return {name for name in ("target_log_probs", "prefill", "decode_burst") if name in str(lines)}
 
-    assert len(compiled_by(lambda: chips.compile_ahead(model.config, devices, layout))) == 3
+    assert (
+        len(compiled_by(lambda: chips.compile_ahead(model.config, devices, layout, model.tokenizer.special.pauses)))
+        == 3
+    )
     rows = [[common.Example(np.arange(40))]]
     assert not compiled_by(lambda: (common.bits_per_byte(model, rows, layout), common.samples(model, rows)))

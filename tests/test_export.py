@@ -92,7 +92,7 @@ def test_nanochat_holds_a_model_with_fewer_or_smaller_parts(shape, tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("rotary_base", 10_000), ("qk_gain", 1), ("soft_cap", 0), ("soft_cap", 20), ("mlp_ratio", 5)]
-    + [("smear_channels", 25), ("value_gate_channels", 32)],
+    + [("smear_channels", 25), ("value_gate_channels", 32), ("gated_mlp", True), ("qk_norm", False)],
 )
 def test_nanochat_refuses_what_its_code_fixes(name, value):
     with pytest.raises(common.UserError, match=f"it has {name} {value} "):
@@ -139,10 +139,8 @@ def test_both_formats_hold_the_same_arrays_without_the_padding(portable, tmp_pat
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     arrays = safetensors.numpy.load_file(out / "model.safetensors")
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(run(portable, "gguf", out / "m.gguf")).tensors}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.APERTUS, 2)
-    np.testing.assert_equal(
-        tensors, {names.get_name(k, [".weight"]): v for k, v in arrays.items() if "act_fn" not in k}
-    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
+    np.testing.assert_equal(tensors, {names.get_name(k, [".weight"]): v for k, v in arrays.items()})
     assert tensors["output.weight"].shape == tensors["token_embd.weight"].shape == (267, 32)
 
 
@@ -165,9 +163,9 @@ def test_the_order_of_a_weight_in_memory_does_not_matter(portable, tmp_path):
         ({"short_window": 63}, None),
     ],
 )
-def test_what_apertus_lacks_is_named(change, reason):
+def test_what_a_llama_lacks_is_named(change, reason):
     checkpoint = support.random_checkpoint(**PLAIN | change)
-    assert (", ".join(export._beyond_apertus(checkpoint.config, checkpoint.weights)) or None) == reason
+    assert (", ".join(export._beyond_llama(checkpoint.config, checkpoint.weights)) or None) == reason
 
 
 @pytest.mark.parametrize("lambdas", [(-1.1, 0.7), (1.0, 0.1), (1e-3, 1.0), (1.0, 1e-4), (0.0, 1.0)])
@@ -181,7 +179,7 @@ def test_lambdas_are_refused_just_when_folding_them_moves_the_logits(lambdas):
             folded |= {name: folded[name] / scale for name in (f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj")}
         is_exact = np.abs(logits_of(checkpoint._replace(weights=folded)) - logits_of(checkpoint)).max() < 1e-4
     assert is_exact == (min(map(abs, lambdas)) > 0.01)
-    assert is_exact == (not export._beyond_apertus(checkpoint.config, checkpoint.weights))
+    assert is_exact == (not export._beyond_llama(checkpoint.config, checkpoint.weights))
 
 
 @pytest.mark.parametrize(
@@ -304,7 +302,7 @@ def test_what_a_killed_export_left_is_not_taken_for_part_of_the_next(portable, t
     (left / "modeling_jaxchat.py").write_text("half")
     with common.lock_folder(left.parent), pytest.raises(common.UserError, match="another run"):  # it is still alive
         run(portable, "hf", tmp_path)
-    names = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
+    names = "chat_template.jinja config.json generation_config.json model.safetensors"
     names += " tokenizer.json tokenizer_config.json"
     assert files_in(run(portable, "hf", tmp_path)) == names.split()
 

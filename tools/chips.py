@@ -128,7 +128,7 @@ def step_fits(config: Config, devices: Devices, rows: int, length: int) -> bool:
     # The state is split over the devices. The working copy and the gradients are whole on each.
     fixed = state_bytes(config) // devices.count + (size + 4) * common.count_params(config)
     head = (2 * size + 4) * config.vocab_size * min(rows * length, common.CHUNK_POSITIONS)
-    layer = size * config.width * (12 + 2 * config.mlp_ratio)  # for one token
+    layer = size * config.width * (12 + (4 if config.gated_mlp else 2) * config.mlp_ratio)  # for one token
     if not common.is_banded(config):  # plain and blocked attention store their scores
         layer += 8 * config.heads * length
     elif devices.attention == "blocked":
@@ -180,16 +180,15 @@ def check_disk(what: str, needs: list[tuple[Path, int]]) -> None:
             )
 
 
-def prepare(
-    args: Namespace, stage: str, config: Config, devices: Devices, layout: common.Layout, steps: int
-) -> Devices:
+def prepare(args: Namespace, stage: str, model: tuple, devices: Devices, layout: common.Layout, steps: int) -> Devices:
     """Before a stage trains. Returns the devices to evaluate on, which lack the memory that its state takes."""
+    config, tokenizer, _ = model
     needed = checkpoint_space(args, stage, config, steps) - sum(map(bytes_in, args.out.glob("step_*")))
     check_disk(stage, [(args.out, needed)])
     if devices.memory:
         devices = replace(devices, memory=max(1, devices.memory - state_bytes(config) // devices.count))
     if not devices.on_cpu:  # whose cores have enough to do
-        common.in_background(compile_ahead, config, devices, layout)
+        common.in_background(compile_ahead, config, devices, layout, tokenizer.special.pauses)
     return devices
 
 
@@ -218,15 +217,15 @@ def choose_lengths(config: Config, devices: Devices, full: int, typical: Sequenc
     return min(choices, key=cost)
 
 
-def compile_ahead(config: Config, devices: Devices, layout: common.Layout) -> None:
+def compile_ahead(config: Config, devices: Devices, layout: common.Layout, pauses: Sequence[int]) -> None:
     """Compile validation and the samples, so that the chips need not wait for that. Nothing runs, or takes memory."""
 
     def rows(*shape: int, dtype: str = "int32", count: int = 1) -> Any:
         return jax.ShapeDtypeStruct((count * devices.count, *shape), dtype, sharding=devices.sharding(common.AXIS))
 
-    def compiled(program: Any, *arguments: Any) -> Any:
+    def compiled(program: Any, *arguments: Any, **constants: Any) -> Any:
         """The shapes of its results."""
-        return program.lower(*arguments).compile().out_info
+        return program.lower(*arguments, **constants).compile().out_info
 
     copy = jax.jit(common.working_copy, static_argnums=0)
     model = config, devices, compiled(copy, devices, common.param_shapes(config, devices))
@@ -235,7 +234,12 @@ def compile_ahead(config: Config, devices: Devices, layout: common.Layout) -> No
     cache = compiled(common.prefill, *model, rows(devices.bucket(1)))
     noise, settings = (rows(size, dtype="float32") for size in (common.BURST, 3))
     compiled(
-        common.decode, *model, cache, common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings), None
+        common.decode,
+        *model,
+        cache,
+        common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings),
+        None,
+        pauses=pauses,
     )
 
 

@@ -4,18 +4,21 @@ python tools/export.py --from runs/demo/sft --format nanochat --out out/nanochat
 python tools/export.py --from runs/demo/sft --format hf --out out/hf                for transformers
 python tools/export.py --from runs/demo/sft --format gguf --out out/demo.gguf       for llama.cpp and Ollama
 
-gguf takes only a model that was trained with PORTABLE=1. With hf, any other model needs trust_remote_code.
+gguf takes only an imported Llama, or a model trained with PORTABLE=1. With hf, any other needs trust_remote_code.
 """
 
+import json
 import os
 import pickle
 import re
 import shlex
+import string
 import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import astuple
+from itertools import compress
 from pathlib import Path
 from shutil import copy, copymode, rmtree
 from typing import Any
@@ -29,18 +32,16 @@ from numpy import asarray, float32, full, ndarray
 import common
 from common import Checkpoint, Config, Tokenizer, UserError, Words, own_logits, write_json
 
-nanochat = common.load_tool("import_nanochat", "an export")
+nanochat, llama = (common.load_tool(name, "an export") for name in ("import_nanochat", "import_llama"))
 
-_EPSILON = 2**-23  # of the norms: float32's
 _SAMPLING = {"temperature": 0.6, "top_k": 50, "top_p": 1.0}  # chat.py's
-_SPECIAL = [f"<|{name}|>" for name in common.Special._fields]
-_CALCULATOR = _SPECIAL[-4:]  # these stay in the text that a user sees
 _CHAT_STAGES = {"midtrain": "sft", "sft": "sft", "rl": "rl"}  # and nanochat's names for them
 
 # ---- What this file knows of the model. Anything else might change the logits.
 
 _FIELDS = """depth width heads kv_heads context vocab_size window_pattern short_window rotary_base qk_gain mlp_ratio
-soft_cap smear_channels value_gate_channels value_gate_scale value_embeddings smear backout x0 optimizer""".split()
+soft_cap smear_channels value_gate_channels value_gate_scale value_embeddings smear backout x0 optimizer gated_mlp
+qk_norm embedding_norm norm_eps""".split()
 _RENDERED = (
     "<|bos|><|user_start|>system\n\nuser<|user_end|><|assistant_start|>assistant<|assistant_end|><|assistant_start|>"
 )
@@ -55,7 +56,8 @@ def _check_known(checkpoint: Checkpoint) -> None:
     """A new weight needs no check of its own: if the model reads it, its logits are not the unedited model's."""
     unknown = [f"the setting {name}" for name in vars(checkpoint.config) if name not in _FIELDS]
     chat = [{"role": role, "content": role} for role in "system user assistant".split()]
-    if checkpoint.tokenizer.decode(checkpoint.tokenizer.prompt(chat)) != _RENDERED:
+    own = Tokenizer([bytes([byte]) for byte in range(256)])
+    if own.decode(own.prompt(chat)) != _RENDERED:
         unknown.append("an edited chat format")
     _refuse(unknown, "tools/export.py knows only the unedited model; teach it yours first.")
     nanochat.check_unedited()
@@ -70,7 +72,9 @@ def _nanochat_config(config: Config) -> Config:
     """nanochat's model of the same shape, which has Config's defaults. Zeros stand in for a smaller or missing part."""
     theirs = Config(*astuple(config)[:7])
     reasons = []
-    for name in "rotary_base qk_gain soft_cap windows".split() + _MAY_BE_SMALLER:
+    for name in (
+        "rotary_base qk_gain soft_cap windows gated_mlp qk_norm embedding_norm norm_eps".split() + _MAY_BE_SMALLER
+    ):
         ours = getattr(config, name)
         fixed = getattr(theirs, name)
         if ours > fixed if name in _MAY_BE_SMALLER else ours != fixed:
@@ -116,6 +120,7 @@ def _write_pt(path: Path, content: Any) -> None:
 
 
 def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
+    _refuse(["another project's tokenizer"] * bool(checkpoint.tokenizer.foreign), "--format hf takes this model.")
     config = _nanochat_config(checkpoint.config)
     step = checkpoint.run["step"]
     source = _CHAT_STAGES.get(checkpoint.run["stage"], "base")
@@ -134,31 +139,25 @@ def _to_nanochat(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     folder = work / "tokenizer"
     folder.mkdir()
     (folder / "tokenizer.pkl").write_bytes(pickle.dumps(checkpoint.tokenizer.encoding))
-    sizes = [*map(len, checkpoint.tokenizer.pieces)] + [0] * len(_SPECIAL)
-    _write_pt(folder / "token_bytes.pt", np.array(sizes, np.int32))
+    _write_pt(folder / "token_bytes.pt", np.array(checkpoint.tokenizer.sizes, np.int32))
     return f"In nanochat: NANOCHAT_BASE_DIR={shlex.quote(str(out.resolve()))} python -m scripts.chat_cli -i {source}"
 
 
-# ---- A portable model is an Apertus model, which transformers and llama.cpp have built in
+# ---- A portable model is a Llama or, with its QK norm, a Qwen3. transformers and llama.cpp have both built in
 
-# Apertus's activation is softplus(alpha_p) x^2 + beta x above zero. With the inputs divided by 8, these numbers make it
-# squared ReLU, and they stay exact in sixteen bits.
-_XIELU = {"alpha_p": [64.0], "alpha_n": [-8192.0], "beta": 0.0, "eps": 0.0}
-_CARD = """# A jaxchat model, in Apertus's architecture
-
-**Do not install the `xielu` package for this model,** though transformers recommends it. On a GPU its kernel takes a
-`beta` of 0.5 in place of this model's 0, and the replies are then wrong, with no error.
-"""
+# x^2 sigmoid(k x) tends to squared ReLU, within 7e-6 at this k. The norm before the MLP takes some of the scale, so
+# that the weights and the activations all fit in sixteen bits, and keep their precision in eight.
+_STEEPNESS, _MLP_GAIN = 256, 1 / 32
 
 
-def _beyond_apertus(config: Config, weights: dict) -> list:
-    """Apertus has no lambdas, so its stream is ours divided by their product. A norm cancels that but for epsilon."""
+def _beyond_llama(config: Config, weights: dict) -> list:
+    """A Llama has no lambdas, so its stream is ours divided by their product. A norm cancels that but for epsilon."""
     parts = [part for part in "value_embeddings smear backout x0 soft_cap".split() if getattr(config, part)]
     if min(config.windows) < config.context - 1:
         parts.append("short windows")
-    if parts:
-        return parts
     lambdas = weights["resid_lambdas"]
+    if parts or (lambdas == 1).all():
+        return parts
     divided = weights | {"resid_lambdas": np.sign(lambdas)}
     for index, scale in enumerate(abs(lambdas.cumprod())):
         for name in f"layers.{index}.attn_proj", f"layers.{index}.mlp_proj":
@@ -167,42 +166,43 @@ def _beyond_apertus(config: Config, weights: dict) -> list:
     return [] if abs(errors).mean() < 5e-5 else ["resid_lambdas so near zero that the norms' epsilon shows"]
 
 
-def _as_apertus(config: Config, weights: dict) -> dict:
-    """The same function under Apertus's names. What it rescales leaves `weights`, so that memory holds one copy."""
-    arrays = {
-        "model.embed_tokens.weight": asarray(common.norm(weights["tables.wte"][: config.vocab_size])),
-        "lm_head.weight": weights["lm_head"][: config.vocab_size],
-    }
-    # Its rotary embedding turns the other way, which negating half of each head undoes.
-    gain = config.qk_gain * np.array([1, -1], float32).repeat(config.head_dim // 2)
+def _as_llama(config: Config, weights: dict) -> dict:
+    """The same function under their names. It empties `weights`, so that memory holds one copy."""
+    table = weights.pop("tables.wte")[: config.vocab_size]
+    weights["tables.wte"] = asarray(common.norm(table, config.norm_eps)) if config.embedding_norm else table
+    weights["lm_head"] = weights["lm_head"][: config.vocab_size]
+    arrays = {}
     for index, scale in enumerate(weights["resid_lambdas"].cumprod()):
+        ours, theirs = f"layers.{index}.", f"model.layers.{index}."
         sign = full(config.width, np.sign(scale))  # which is all of the scale that a norm leaves
-        layer = {f"self_attn.{name}_proj": weights[f"layers.{index}.{name}"] for name in "qkv"} | {
-            "attention_layernorm": sign,
-            "self_attn.q_norm": gain,
-            "self_attn.k_norm": gain,
-            "self_attn.o_proj": weights.pop(f"layers.{index}.attn_proj") / scale,
-            "feedforward_layernorm": sign / 8,  # see _XIELU
-            "mlp.up_proj": weights[f"layers.{index}.fc"],
-            "mlp.down_proj": weights.pop(f"layers.{index}.mlp_proj") / scale,
-        }
-        arrays |= {f"model.layers.{index}.{name}.weight": array for name, array in layer.items()}
+        gains = {"input_layernorm": sign, "post_attention_layernorm": sign}
+        for name in "attn_proj", "mlp_proj":
+            weights[ours + name] = weights[ours + name] / scale
+        if not config.gated_mlp:
+            weights[ours + "mlp_gate"] = weights[ours + "fc"] * (_STEEPNESS / _MLP_GAIN)
+            weights[ours + "fc"] = weights[ours + "fc"] / (_STEEPNESS * _MLP_GAIN)
+            gains["post_attention_layernorm"] = sign * _MLP_GAIN
+        if config.qk_norm:
+            gains |= {f"self_attn.{name}_norm": full(config.head_dim, config.qk_gain, float32) for name in "qk"}
+        arrays |= {f"{theirs}{name}.weight": gain for name, gain in gains.items()}
+    for ours, theirs, _ in llama.names(config):
+        arrays[theirs] = llama.turned(config, ours, weights.pop(ours))
     return arrays | {"model.norm.weight": sign}
 
 
 # ---- The tokenizer and the chat format
 
-# `Tokenizer.render`, in Jinja. In a message, the "<|" of a special token's name becomes GUARD, so that the name stays
-# text. The calculator's tokens are let through in a reply, since that is how an exported model's calls come back to it.
-# An empty system message counts as none, as in chat.py and in training.
+# `Tokenizer.render`, in Jinja. `_template` puts the tokenizer's format in place of each $NAME. In a message, a special
+# token's name gets a guard after its first character, so that it stays text. The calculator's tokens are let through in
+# a reply, since that is how an exported model's calls come back to it.
 _TEMPLATE = r"""{%- macro joined(message) -%}
     {%- set content = message['content'] -%}
     {%- for part in ([{'type': 'text', 'text': content}] if content is string else content) -%}
         {%- if part['type'] == 'text' -%}
             {{- part['text'] -}}
         {%- elif part['type'] in ['python', 'python_output'] and message['role'] == 'assistant' -%}
-            {%- set kind = 'python' if part['type'] == 'python' else 'output' -%}
-            {{- '<|' + kind + '_start|>' + part['text'] + '<|' + kind + '_end|>' -}}
+            {%- set at = 0 if part['type'] == 'python' else 2 -%}
+            {{- $CALCULATOR[at] + part['text'] + $CALCULATOR[at + 1] -}}
         {%- else -%}
             {{- raise_exception('this model reads only text') -}}
         {%- endif -%}
@@ -210,51 +210,81 @@ _TEMPLATE = r"""{%- macro joined(message) -%}
 {%- endmacro -%}
 {%- macro text(message) -%}
     {%- set guarded = namespace(text=joined(message)) -%}
-    {%- set calculator = [] if message['role'] == 'assistant' else ['python_', 'output_'] -%}
-    {%- for name in ['bos|', 'user_', 'assistant_'] + calculator -%}
-        {%- set guarded.text = guarded.text | replace('<|' + name, 'GUARD' + name) -%}
+    {%- for name in $OTHERS + ([] if message['role'] == 'assistant' else $CALCULATOR) -%}
+        {%- set guarded.text = guarded.text | replace(name, name[:1] + 'GUARD' + name[1:]) -%}
     {%- endfor -%}
     {{- guarded.text -}}
 {%- endmacro -%}
-{%- set held = namespace(system='') -%}
-{{- '<|bos|>' -}}
+{%- set held = namespace(system='', is_first=true) -%}
+{{- $START -}}
 {%- for message in messages -%}
     {%- if message['role'] in ['system', 'developer'] -%}
-        {%- set held.system = text(message) + '\n\n' if message['content'] else '' -%}
+        {%- set held.system = text(message) -%}
     {%- elif message['role'] == 'user' -%}
-        {{- '<|user_start|>' + held.system + text(message) + '<|user_end|>' -}}
+        {%- if held.is_first -%}
+            {{- ($FIRST1) if held.system else ($FIRST0) -}}
+        {%- else -%}
+            {{- ($LATER1) if held.system else ($LATER0) -}}
+        {%- endif -%}
         {%- set held.system = '' -%}
+        {%- set held.is_first = false -%}
     {%- elif message['role'] == 'assistant' -%}
-        {{- '<|assistant_start|>' -}}
+        {{- $REPLY -}}
         {%- generation -%}
-        {{- text(message) + '<|assistant_end|>' -}}
+        {{- text(message) + $END -}}
         {%- endgeneration -%}
     {%- else -%}
         {{- raise_exception('this model knows only the roles system, user and assistant') -}}
     {%- endif -%}
 {%- endfor -%}
-{{- '<|assistant_start|>' if add_generation_prompt else '' -}}
+{{- $REPLY if add_generation_prompt else '' -}}
 """
-# The same in Go's templates, which cannot replace, and so copy a byte at a time. Ollama adds BOS, and a reply that
-# comes last is left open, to be continued.
+# The same in Go's templates, which cannot replace, and so copy a byte at a time. Ollama adds the first token, and a
+# reply that comes last is left open, to be continued.
 _OLLAMA_TEMPLATE = r"""{{- define "text" }}
     {{- range $at := len .Content }}
         {{- $rest := slice $.Content $at }}{{ slice $rest 0 1 }}{{ $name := printf "%.7s" $rest }}
-        {{- if eq $name "<|bos|>" "<|user_" "<|assis" }}{{ " " }}
-        {{- else if and (eq $name "<|pytho" "<|outpu") (ne $.Role "assistant") }}{{ " " }}
+        {{- if eq $name $OTHERS }}{{ " " }}
+        {{- else if and (eq $name $CALCULATOR) (ne $.Role "assistant") }}{{ " " }}
         {{- end }}
     {{- end }}
 {{- end }}
-{{- $system := "" }}
+{{- $system := "" }}{{ $first := true }}
 {{- range $index, $_ := .Messages }}
     {{- if eq .Role "system" }}{{ if .Content }}{{ $system = . }}{{ end }}
-    {{- else if eq .Role "user" }}<|user_start|>
-        {{- with $system }}{{ template "text" . }}{{ "\n\n" }}{{ end }}{{ $system = "" }}
-        {{- template "text" . }}<|user_end|><|assistant_start|>
-    {{- else }}{{ template "text" . }}{{ if gt (len (slice $.Messages $index)) 1 }}<|assistant_end|>{{ end }}
+    {{- else if eq .Role "user" }}
+        {{- if and $first $system }}{{ $FIRST1 }}{{ else if $first }}{{ $FIRST0 }}
+        {{- else if $system }}{{ $LATER1 }}{{ else }}{{ $LATER0 }}{{ end }}
+        {{- $system = "" }}{{ $first = false }}{{ $REPLY }}
+    {{- else }}{{ template "text" . }}{{ if gt (len (slice $.Messages $index)) 1 }}{{ $END }}{{ end }}
     {{- end }}
 {{- end }}"""
 _NO_CALCULATOR = "There is no calculator: a reply stops at a call, such as <|python_start|>6*7. See docs/export.md."
+
+
+def _calculator(tokenizer: Tokenizer) -> list[str]:
+    """The names of its four tokens, which stay in the text that a user sees."""
+    return [tokenizer.names[token] for token in tokenizer.special[-4:]]
+
+
+def _template(tokenizer: Tokenizer, for_ollama: bool = False) -> str:
+    def quoted(parts: list) -> str:
+        texts = (
+            part if isinstance(part, str) else re.sub("[{}]", r"\g<0>\g<0>", tokenizer.decode([part])) for part in parts
+        )
+        return json.dumps("".join(texts), ensure_ascii=False).format(**slots)
+
+    chat, calculator = tokenizer.chat, _calculator(tokenizer)
+    lists = {"CALCULATOR": calculator, "OTHERS": [name for name in tokenizer.names.values() if name not in calculator]}
+    slots = {"user": '" + text(message) + "', "system": '" + held.system + "'}
+    values = {key: json.dumps(names, ensure_ascii=False) for key, names in lists.items()}
+    if for_ollama:
+        slots = {"user": '" }}{{ template "text" . }}{{ "', "system": '" }}{{ template "text" $system }}{{ "'}
+        values = {key: " ".join(json.dumps(name[:7]) for name in names) for key, names in lists.items()}
+    parts = {"START": chat["start"], "REPLY": chat["reply"], "END": [tokenizer.special.assistant_end]}
+    parts |= {f"{key.upper()}{at}": ask for key in ("first", "later") for at, ask in enumerate(chat[key])}
+    values |= {key: quoted(own) for key, own in parts.items()}
+    return string.Template(_OLLAMA_TEMPLATE if for_ollama else _TEMPLATE).safe_substitute(values)
 
 
 def _vocabulary(tokenizer: Tokenizer) -> tuple:
@@ -265,7 +295,8 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple:
     ranks = {piece.decode("latin-1").translate(letters): rank for rank, piece in enumerate(tokenizer.pieces)}
     # tiktoken keeps no merges: it joins any two neighbours that make a token, the token of lowest rank first.
     splits = [(token[:at], token[at:]) for token in ranks for at in range(1, len(token))]
-    return ranks, list(filter(set(ranks).issuperset, splits))
+    merges = list(filter(set(ranks).issuperset, splits))
+    return ranks | {name: token for token, name in tokenizer.names.items()}, merges
 
 
 # ---- transformers
@@ -274,57 +305,52 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple:
 def _write_hf_tokenizer(tokenizer: Tokenizer, is_chat: bool, work: Path) -> None:
     import tokenizers
     from tokenizers import pre_tokenizers
+    from tokenizers.processors import TemplateProcessing
 
     # The guard is a non-character. The normalizer takes it out again, after the special tokens have been found.
-    guard = "<\ufdd0|"
+    guard = "\ufdd0"
     built = tokenizers.Tokenizer(tokenizers.models.BPE(*_vocabulary(tokenizer), ignore_merges=True))
-    built.normalizer = tokenizers.normalizers.Replace(guard, "<|")
+    built.normalizer = tokenizers.normalizers.Replace(guard, "")
     split = pre_tokenizers.Split(tokenizers.Regex(tokenizer.pattern), "isolated")
     built.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     built.decoder = tokenizers.decoders.ByteLevel()
-    for name in _SPECIAL:
-        built.add_tokens([tokenizers.AddedToken(name, special=name not in _CALCULATOR, normalized=False)])
+    for name in tokenizer.names.values():
+        built.add_tokens([tokenizers.AddedToken(name, special=name not in _calculator(tokenizer), normalized=False)])
     if not is_chat:  # the template has its own BOS, and encoding its text must not add a second
-        bos = [("<|bos|>", tokenizer.special.bos)]
-        built.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", "<|bos|> $A <|bos|> $B", bos)
+        bos = tokenizer.names[token := tokenizer.special.bos]
+        built.post_processor = TemplateProcessing(f"{bos} $A", f"{bos} $A {bos} $B", [(bos, token)])
     (work / "tokenizer.json").write_text(built.to_str(), "utf-8")
-    (work / "chat_template.jinja").write_text(_TEMPLATE.replace("GUARD", guard), "utf-8")
+    (work / "chat_template.jinja").write_text(_template(tokenizer).replace("GUARD", guard), "utf-8")
 
 
 def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     import safetensors.numpy
 
     config, tokenizer, _, weights, *_ = checkpoint
-    special = tokenizer.special
-    is_chat = checkpoint.run["stage"] in _CHAT_STAGES
+    special, bos = tokenizer.special, tokenizer.names[tokenizer.special.bos]
+    is_chat = checkpoint.run.get("like", checkpoint.run["stage"]) in _CHAT_STAGES
     _write_hf_tokenizer(tokenizer, is_chat, work)
     settings: dict = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": config.context,
         "padding_side": "left",
-        "bos_token": "<|bos|>",
-        "eos_token": "<|assistant_end|>",
-        "pad_token": "<|bos|>",
+        "bos_token": bos,
+        "eos_token": tokenizer.names[special.assistant_end],
+        "pad_token": bos,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     write_json(work / "tokenizer_config.json", settings)
-    ends = {"bos_token_id": special.bos, "eos_token_id": [*special.ends, special.python_end]}
+    ends = {"bos_token_id": special.bos, "eos_token_id": special.pauses}
     generation = {"do_sample": True, **_SAMPLING, "max_new_tokens": 256, "pad_token_id": special.bos, **ends}
     write_json(work / "generation_config.json", generation)
-    settings = {
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.context,
-        "hidden_size": config.width,
+    settings = {theirs: getattr(config, ours) for ours, theirs in llama.SETTINGS.items()} | {
         "head_dim": config.head_dim,
-        "num_hidden_layers": config.depth,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
         "tie_word_embeddings": False,
         "dtype": "float32",
         "pad_token_id": None,
     }
-    if extras := _beyond_apertus(config, weights):
+    if extras := _beyond_llama(config, weights):
         copy(Path(__file__).with_name("modeling_jaxchat.py"), work)
         shapes = jax.tree.map(lambda spec: spec.shape, common.param_specs(config))
         settings |= vars(config) | {
@@ -342,25 +368,12 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         arrays = {name + ".weight" * (weight.ndim == 2): weight for name, weight in weights.items()}
     else:
         settings |= {
-            "model_type": "apertus",
-            "architectures": ["ApertusForCausalLM"],
-            "hidden_act": "xielu",
+            "model_type": "qwen3" if config.qk_norm else "llama",
+            "architectures": ["Qwen3ForCausalLM" if config.qk_norm else "LlamaForCausalLM"],
+            "hidden_act": "silu",
             "intermediate_size": len(weights["layers.0.fc"]),
-            "rms_norm_eps": _EPSILON,
-            # transformers 5 reads this form too, and 4 would ignore the newer one without a word.
-            "rope_theta": float(config.rotary_base),
-            "rope_scaling": {"rope_type": "default"},
-            # For mlx-lm.
-            "mlp_bias": False,
-            "attention_bias": False,
-            "post_norm": False,
-            "qk_norm": True,
         }
-        (work / "README.md").write_text(_CARD)
-        arrays = _as_apertus(config, weights)
-        for index in range(config.depth):
-            for name, value in _XIELU.items():
-                arrays[f"model.layers.{index}.mlp.act_fn.{name}"] = np.array(value, float32)
+        arrays = _as_llama(config, weights)
     write_json(work / "config.json", settings | ends)
     try:
         safetensors.numpy.save_file(arrays, work / "model.safetensors", {"format": "pt"})
@@ -368,8 +381,8 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         raise OSError(error) from None
     copymode(work / "config.json", work / "model.safetensors")  # which only its owner could read
     code = f", with trust_remote_code=True, as it has {', '.join(extras)}" if extras else ""
-    bos = "Put <|bos|> before plain text." if is_chat else "Encode a rendered chat with add_special_tokens=False."
-    return f"transformers loads it by from_pretrained{code}.\n{bos}\n{_NO_CALCULATOR}"
+    advice = f"Put {bos} before plain text." if is_chat else "Encode a rendered chat with add_special_tokens=False."
+    return f"transformers loads it by from_pretrained{code}.\n{advice}\n{_NO_CALCULATOR}"
 
 
 # ---- llama.cpp and Ollama
@@ -379,15 +392,19 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     from gguf import MODEL_ARCH, GGUFWriter, LlamaFileType, TokenType, get_tensor_name_map
 
     config, tokenizer, _, weights, *_ = checkpoint
-    reasons = _beyond_apertus(config, weights)
-    if tokenizer.pattern != common.PORTABLE_PATTERN:  # Ollama has no rule for pairs of digits, or for combining marks
+    reasons = _beyond_llama(config, weights)
+    rule = {common.PORTABLE_PATTERN: "qwen2", llama.DIGITS_PATTERN: "smollm"}.get(tokenizer.pattern)
+    if not rule:  # Ollama has none for pairs of digits, or for combining marks
         reasons.append("a tokenizer made without --portable")
     # tiktoken looks a whole word up before it merges, which llama.cpp does not. A byte that never merges prevents that.
-    if any(len(tokenizer.encoding._encode_single_piece(piece + b"\xff")) > 2 for piece in tokenizer.pieces):
+    if any(
+        len(tokenizer.encoding._encode_single_piece(piece + b"\xff")) > 2
+        for piece in compress(tokenizer.pieces, tokenizer.sizes)
+    ):
         reasons.append("tokens that no merge makes")
     _refuse(reasons, "--format hf takes this model. GGUF takes only a portable one, as PORTABLE=1 ./run.sh trains.")
 
-    writer = GGUFWriter(work / out.name, "apertus")
+    writer = GGUFWriter(work / out.name, "qwen3" if config.qk_norm else "llama")
     writer.add_name(out.stem)
     writer.add_file_type(LlamaFileType.ALL_F32)
     writer.add_block_count(config.depth)
@@ -397,34 +414,39 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_rope_freq_base(config.rotary_base)
-    writer.add_layer_norm_rms_eps(_EPSILON)
-    for name, value in _XIELU.items():
-        writer.add_array(f"xielu.{name}", full(config.depth, value).tolist())
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
 
     ranks, merges = _vocabulary(tokenizer)
-    kinds = [TokenType.USER_DEFINED if name in _CALCULATOR else TokenType.CONTROL for name in _SPECIAL]
+    kinds = dict.fromkeys(tokenizer.names, TokenType.CONTROL) | dict.fromkeys(
+        tokenizer.special[-4:], TokenType.USER_DEFINED
+    )
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")  # which splits text as PORTABLE_PATTERN does
-    writer.add_token_list([*ranks, *_SPECIAL])
-    writer.add_token_types([TokenType.NORMAL] * len(ranks) + kinds)
+    writer.add_tokenizer_pre(rule)
+    writer.add_token_list(sorted(ranks, key=ranks.get))
+    writer.add_token_types([kinds.get(token, TokenType.NORMAL) for token in range(config.vocab_size)])
     writer.add_token_merges([" ".join(pair) for pair in merges] or ["no merges"])  # llama.cpp wants at least one
-    writer.add_bos_token_id(config.bos)
+    writer.add_bos_token_id(*tokenizer.chat["start"])
     writer.add_add_bos_token(True)
-    writer.add_eos_token_id(config.bos)  # a reply stops at any of these three
+    writer.add_eos_token_id(tokenizer.special.bos)  # a reply stops at any of these three
     writer.add_eot_token_id(tokenizer.special.assistant_end)
     writer.add_eom_token_id(tokenizer.special.python_end)
     # llama.cpp has no normalizer, so its guard is a space, which the model reads. It has no marks of what is trained.
-    writer.add_chat_template(re.sub(r" *\{%- (end)?generation -%\}\n", "", _TEMPLATE).replace("GUARD", "< |"))
+    writer.add_chat_template(re.sub(r" *\{%- (end)?generation -%\}\n", "", _template(tokenizer)).replace("GUARD", " "))
 
-    names = get_tensor_name_map(MODEL_ARCH.APERTUS, config.depth)
-    for name, array in _as_apertus(config, weights).items():
+    names = get_tensor_name_map(MODEL_ARCH.QWEN3, config.depth)
+    for name, array in _as_llama(config, weights).items():
+        if re.search("[qk]_proj", name) and not config.qk_norm:  # its Llama rotates neighbouring channels, not halves
+            array = array.reshape(-1, 2, config.head_dim // 2, config.width).swapaxes(1, 2).reshape(array.shape)
         writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", array)
     with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
 
-    template = "{{ .Prompt }}" if checkpoint.run["stage"] == "pretrain" else _OLLAMA_TEMPLATE
+    is_base = checkpoint.run.get("like", checkpoint.run["stage"]) == "pretrain"
+    template = "{{ .Prompt }}" if is_base else _template(tokenizer, for_ollama=True)
     modelfile = f'''FROM ./{out.name}
 TEMPLATE """{template}"""
 PARAMETER temperature {_SAMPLING["temperature"]}

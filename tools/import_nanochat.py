@@ -198,10 +198,14 @@ def main(argv: common.Words) -> None:
         raise UserError(f"the model has {config.vocab_size} tokens, but its tokenizer has {tokenizer.vocab_size}")
 
     base = common.Base(meta.get("total_batch_size") or 256 * config.context, common.Rates(), "crop")
-    run = {"stage": "import", "step": 0, "steps": 0, "recipe": {"the stage": "import"}}
+    save_import(args, common.Checkpoint(config, tokenizer, base, weights, {}, {"source": str(model)}))
+
+
+def save_import(args: argparse.Namespace, checkpoint: common.Checkpoint) -> None:
+    run = checkpoint.run | {"stage": "import", "step": 0, "steps": 0, "recipe": {"the stage": "import"}}
     with common.lock_folder(args.out):
         for path in args.out.glob("[!.]*"):
             if path.name != "step_000000" or not args.overwrite:
                 raise UserError(f"{path} is in the way; import into a new folder (--overwrite replaces an import)")
-        common.save_checkpoint(args.out / "step_000000", common.Checkpoint(config, tokenizer, base, weights, {}, run))
-    log(f"imported {common.count_params(config):,} parameters from {model} into {args.out}")
+        common.save_checkpoint(args.out / "step_000000", checkpoint._replace(run=run))
+    log(f"imported {common.count_params(checkpoint.config):,} parameters from {run['source']} into {args.out}")

@@ -31,10 +31,6 @@ def _module(shape: Any) -> Any:
     return nn.ModuleDict({name: _module(part) for name, part in shape.items()})
 
 
-def _norm(x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], eps=2**-23)  # float32's epsilon, in any dtype
-
-
 def _gate(x: Tensor, linear: nn.Linear) -> Tensor:
     return linear(x[..., : linear.in_features]).sigmoid()
 
@@ -57,8 +53,16 @@ class JaxchatForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> nn.Embedding:
         return self.tables.wte
 
+    def _norm(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], eps=self.config.norm_eps)
+
+    def _mlp(self, layer: Any, x: Tensor) -> Tensor:
+        hidden = layer.fc(x)
+        return layer.mlp_proj(hidden * (functional.silu(layer.mlp_gate(x)) if self.config.gated_mlp else hidden.relu()))
+
     def _embed(self, tokens: Tensor, is_real: Tensor, cache: Any) -> Tensor:
-        x = _norm(self.tables.wte(tokens))
+        x = self.tables.wte(tokens)
+        x = self._norm(x) if self.config.embedding_norm else x
         # The smear needs the token before, so one more layer of the cache keeps the embeddings.
         every, _ = cache.update(x[:, None], x[:, None], self.config.depth)
         if not self.config.smear:
@@ -69,7 +73,9 @@ class JaxchatForCausalLM(PreTrainedModel, GenerationMixin):
     def _attention(self, index: int, x: Tensor, tokens: Tensor, angles: Tensor, seen: Tensor, cache: Any) -> Tensor:
         config, layer = self.config, self.layers[index]
         q, k, v = (layer[name](x).unflatten(-1, (-1, config.head_dim)) for name in "qkv")
-        q, k = (config.qk_gain * _norm(_rotary(part, angles)) for part in (q, k))
+        q, k = _rotary(q, angles), _rotary(k, angles)
+        if config.qk_norm:
+            q, k = config.qk_gain * self._norm(q), config.qk_gain * self._norm(k)
         if "value_gate" in layer:
             embedding = self.tables[f"value_{index}"](tokens).view_as(v)
             v = v + config.value_gate_scale * _gate(x, layer.value_gate)[..., None] * embedding
@@ -110,13 +116,13 @@ class JaxchatForCausalLM(PreTrainedModel, GenerationMixin):
             if config.x0:
                 x = x + self.x0_lambdas[index] * x0
             seen = is_real[:, None] & (distance >= 0) & (distance <= config.windows[index])
-            x = x + self._attention(index, _norm(x), input_ids, angles, seen, cache)
-            x = x + layer.mlp_proj(layer.fc(_norm(x)).relu().square())
+            x = x + self._attention(index, self._norm(x), input_ids, angles, seen, cache)
+            x = x + self._mlp(layer, self._norm(x))
             if index == config.depth // 2:
                 middle = x
         if config.backout:
             x = x - self.backout_lambda * middle
-        logits = self.lm_head(_norm(x))[..., : config.vocab_size].float()  # without the vocabulary's padding
+        logits = self.lm_head(self._norm(x))[..., : config.vocab_size].float()  # without the vocabulary's padding
         if config.soft_cap:
             logits = config.soft_cap * torch.tanh(logits / config.soft_cap)
         loss = None if labels is None else self.loss_function(logits, labels, config.vocab_size, **options)

@@ -89,7 +89,7 @@ def _read_messages(model: Model, messages: list, max_tokens: int) -> Prompt:
     A greeting by the assistant answers an empty question, and a later system message counts as the user's. A last
     message from the assistant is left open, for the model to continue.
     """
-    preamble = ""
+    system = []
     sides: list = [[]]  # the user's texts and the assistant's, in turn
     for index, message in enumerate(messages):
         role = _take(message, "role", str)
@@ -104,7 +104,7 @@ def _read_messages(model: Model, messages: list, max_tokens: int) -> Prompt:
         if (role == "assistant") == len(sides) % 2:  # the other side has spoken last
             sides.append([])
         if role != "user" and sides == [[]]:
-            preamble += text and text + "\n\n"
+            system.append(text)
         else:
             sides[-1].append(text)
     if not sides[-1]:
@@ -115,7 +115,7 @@ def _read_messages(model: Model, messages: list, max_tokens: int) -> Prompt:
     exchanges = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="")
     turns = [(question, _answer_tokens(model.tokenizer, answer)) for question, answer in exchanges]
     turns[-1][1].pop()  # its end token
-    return chat.chat_prompt(model, turns, max_tokens, preamble)
+    return chat.chat_prompt(model, turns, max_tokens, "\n\n".join(filter(None, system)))
 
 
 def _answer_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
@@ -123,7 +123,11 @@ def _answer_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
     spans = re.split(r"\[calculator: ([^\[\]]{0,500}) = ([^\[\] ]+)\] ?", chat.composed(text))
     parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
     content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
-    return tokenizer.render([{"role": "assistant", "content": content}]).tokens[2:].tolist()
+    return (
+        tokenizer.render([{"role": "assistant", "content": content}])
+        .tokens[1 + len(tokenizer.chat["reply"]) :]
+        .tolist()
+    )
 
 
 def _read_prompt(tokenizer: Tokenizer, prompt: Any, echo: bool, is_scored: bool) -> Prompt:

@@ -8,7 +8,6 @@ import numpy as np
 
 def test_mlx_lm_gives_our_logits_and_reply(talker, our_logits, chats, tmp_path):
     export.main(["--from", talker, "--format", "hf", "--out", tmp_path])
-    assert "Do not install the `xielu` package" in (tmp_path / "README.md").read_text()
     model, tokenizer = mlx_lm.load(str(tmp_path))
     tokens = np.random.default_rng(0).integers(2000, size=48).tolist()
     error = np.abs(np.array(model(mx.array([tokens])))[0] - our_logits(talker, tokens)).max()

@@ -123,7 +123,9 @@ ODD = {"rotary_base": 50.0, "qk_gain": 1.0, "mlp_ratio": 2.5, "value_gate_scale"
 BARE = {"value_embeddings": False, "smear": False, "backout": False, "x0": False, "soft_cap": 0}
 
 
-@pytest.mark.parametrize("shape", [ODD, BARE])
+@pytest.mark.parametrize(
+    "shape", [ODD, BARE | {"gated_mlp": True, "qk_norm": False, "embedding_norm": False, "norm_eps": 0.1}]
+)
 def test_padded_rows_generate_from_the_cache_as_we_would(shape, our_logits, tmp_path):
     checkpoint = support.random_checkpoint(scale=0.3, depth=3, heads=4, kv_heads=2, short_window=5, **shape)
     common.save_checkpoint(tmp_path / "ours", checkpoint)
