@@ -127,7 +127,7 @@ preset_demo() {
     RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 80"
     RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 20 --eval-examples 32 --eval-samples 4"
     # Long stories tempt it to take two steps whatever the question, so short ones are replayed most.
-    KEEP="--keep taught arithmetic:500 stories:800 spelling:200 counting:300 identity:400 --keep-rows 32"
+    KEEP="--keep taught arithmetic:400 stories:800 spelling:250 counting:700 identity:300 --keep-rows 32"
     CHAT_EVAL="--tasks arithmetic stories long-stories spelling counting identity --max-new-tokens 48"
     MID_EVAL=$CHAT_EVAL
 }
