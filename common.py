@@ -24,6 +24,7 @@ import operator
 import os
 import re
 import sys
+import threading
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from base64 import b64decode, b64encode
@@ -901,7 +902,7 @@ class Devices(Plain):
 
     def bucket(self, length: int) -> int:
         """What inference pads to. A chip takes 512, 2048, 8192...: it computes padding sooner than it compiles."""
-        return bucket(length) if self.on_cpu else 512 * 4 ** max(0, ceil(log2(length / 512) / 2))
+        return bucket(length) if self.on_cpu else 512 * 4 ** ceil(log2(max(1, length / 512)) / 2)
 
     def sharding(self, *spec: Any) -> NamedSharding:
         return NamedSharding(self.mesh, P(*spec))
@@ -1061,7 +1062,7 @@ def in_background(function: Callable, *arguments: Any, **options: Any) -> Callab
     Several hosts must do all things in one order, so there it is that function that makes the call.
     """
     call = partial(function, *arguments, **options)
-    return call if jax.process_count() > 1 else ThreadPoolExecutor(1).submit(call).result
+    return call if jax.process_count() > 1 else ThreadPoolExecutor(1, "background").submit(call).result
 
 
 # ---- The weights and the optimizer state
@@ -2745,8 +2746,6 @@ def fetch_sources(texts: Words, reading: Reading | None = None) -> str:
         if is_named(source):
             with feeder("tasks") as tasks:
                 tasks.fetch(name, split)
-                if reading:
-                    tasks.fetch(name, "test")  # to validate on
         else:
             name = f"files-{fingerprint_files(source_files(source))}"
             if reading:
@@ -2774,13 +2773,14 @@ def _questions(rows: Conversations) -> list[Words]:
 
 
 def _held_out(rows: Conversations) -> Conversations:
-    """Those whose opening's hash is in the lowest 4% of its range, or else the lowest.
+    """Those whose opening's hash is in the lowest 4% of its range, or else the lowest. One opening is always left.
 
     So a question is held out of every file that has it, and of a file's first rows as of the whole.
     """
-    openings = [own[0] if own else "z" for own in _questions(rows)]
-    limit = max(f"{2**64 // 25:016x}", min(*openings, "g"))  # a digest is sixteen hexadecimal digits
-    return [row for row, opening in zip(rows, openings, strict=True) if opening <= limit]
+    questions = _questions(rows)
+    openings = sorted({own[0] for own in questions if own})[:-1]
+    chosen = {opening for opening in openings if int(opening, 16) < 2**64 // 25} or openings[:1]
+    return list(compress(rows, (own and own[0] in chosen for own in questions)))
 
 
 def keep_apart(train: Conversations, val: Conversations) -> tuple[Conversations, Conversations]:
@@ -3120,8 +3120,9 @@ def run_script(main: Callable) -> None:
             cure = "lower --attention-tile" if "vmem" in message.lower() else MEMORY_CURE  # a TPU's vector memory
             message = f"error: out of memory; {cure}\n{error!r:.300}"
     print(message, file=sys.stderr, flush=True)
-    if distributed.is_initialized():
-        os._exit(status)  # a normal exit waits for the other hosts, which are waiting for this one
+    # A normal exit waits for the compiler, and for the other hosts, which are waiting for this one.
+    if distributed.is_initialized() or "background" in str(threading.enumerate()):
+        os._exit(status)
     sys.exit(status)
 
 
@@ -3267,7 +3268,8 @@ def tuning_peak(init_lr_frac: float, total_batch_size: int) -> float:
 def open_inputs(args: Namespace, reading: Reading, moments: bool = False) -> tuple[Checkpoint, Fields]:
     """For the chat stages: join the hosts, and return the parent checkpoint and the data's part of the recipe."""
     if args.download_only:
-        fetch_sources(args.data + args.val_data, reading)
+        tests = [f"{source.name}:test" for source in map(parse_source, args.data) if is_named(source)]
+        fetch_sources(args.data + (args.val_data or tests), reading)
         raise _Done
     if not (args.parent and (args.out or args.preview)):
         raise UserError("--from and --out are required")

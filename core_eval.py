@@ -352,10 +352,13 @@ def _problems(name: str, args: Namespace, checkpoint: Any) -> list[Conversation]
     if common.is_named(source):  # these come shuffled, in nanochat's order
         source = source._replace(split=source.split or "test")
         return common.load_conversations(source, checkpoint and checkpoint.tokenizer)
+    reading, run = common.Reading(args.fields, args.skip_bad), checkpoint.run if checkpoint else {}
     if name == "heldout":
         rows = heldout_of(checkpoint)
+    elif source.split == "heldout" and run.get("stage") in ("midtrain", "sft", "rl") and not run.get("taught"):
+        rows = common.load_tool("earlier_formats", "an older checkpoint").held_out(source, reading)
     else:
-        rows = common.load_conversations(source, None, 0, common.Reading(args.fields, args.skip_bad))
+        rows = common.load_conversations(source, None, 0, reading)
     if "heldout" in (name, source.split):  # ask every turn, since a conversation's last is often a mere goodbye
         earlier = [
             Conversation(row.messages[:end], answer)
@@ -459,7 +462,7 @@ def main(argv: Sequence[str]) -> None:
     jobs = {name: makers.get(name, _chat_job)(name, args, checkpoint) for name in names}
     model = cache(partial(common.load_model, checkpoint, args.dtype, args.other_code))
     log(f"evaluating {args.model} on {devices}")
-    if "core" in args.tasks and not (results or devices.on_cpu):
+    if "core" in args.tasks and not (results or devices.on_cpu or jax.process_count() > 1):
         for length in 2048, 8192:  # compile for the long rows while the short ones are scored
             common.in_background(_score, model(), args.device_batch_size, [[Option(np.zeros(length, int), length - 1)]])
     _write_scores(args.json, checkpoint.fingerprint, results)  # fail now if it cannot be written

@@ -101,9 +101,8 @@ def _hashes(tokens: np.ndarray, mode: Any) -> np.ndarray:
     return np.convolve(tokens.astype("uint64"), factors, mode)
 
 
-def _unseen(rows: Iterator[Row], others: Sources) -> Iterator[Row]:
-    """tok.py cut out only a folder's own validation text. Where it holds that of the others, nothing is a target."""
-    held = np.sort(np.concatenate([_hashes(file, "valid") for x in others for file in Corpus(x.name, "val").files]))
+def _unseen(rows: Iterator[Row], held: np.ndarray) -> Iterator[Row]:
+    """The same rows, with no target in a stretch whose hash is one of those `held`, which are sorted."""
     for row in rows:
         tokens = np.concatenate([piece.tokens for piece in row])
         hashes = _hashes(tokens, "full")
@@ -126,8 +125,9 @@ def batches(sources: Sources, packing: str, layout: Layout, seed: int, first: in
         _rows(source.corpus, packing, layout.length, seed, source.start // layout.length + count)
         for source, count in zip(sources, _divide(first * layout.rows, shares), strict=True)
     ]
-    if len(sources) > 1:
-        streams = [_unseen(rows, sources[:at] + sources[at + 1 :]) for at, rows in enumerate(streams)]
+    if len(sources) > 1:  # tok.py cut out only a folder's own validation text, and it may hold another's
+        held = np.sort(np.hstack([_hashes(file, "valid") for x in sources for file in Corpus(x.name, "val").files]))
+        streams = [_unseen(rows, held) for rows in streams]
     for step in itertools.count(first):
         counts = np.subtract(_divide((step + 1) * layout.rows, shares), _divide(step * layout.rows, shares))
         yield [next(stream) for stream, count in zip(streams, counts, strict=True) for _ in range(count)]

@@ -69,7 +69,6 @@ install() {
     if command -v uv >/dev/null; then
         uv pip install -q --python "$PYTHON" "$@"
     else
-        "$PYTHON" -m pip --version >/dev/null 2>&1 || "$PYTHON" -m ensurepip >/dev/null
         "$PYTHON" -m pip install -q --no-compile --no-warn-conflicts "$@"
     fi
     echo "$wanted" >"$stamp"
@@ -89,14 +88,12 @@ cuda_extra() {
 setup() {
     [ -z "${JAXCHAT_PYTHON:-}" ] || return 0
     [[ -e $VENV/.installed-core && -x $PYTHON ]] || make_venv
-    # pip unpacks on one core, so another takes the two largest packages.
-    local pins large='^(jaxlib|pyarrow)=' pid
+    [ -e "$VENV/bin/pip3" ] || command -v uv >/dev/null || "$PYTHON" -m ensurepip >/dev/null
+    # pip unpacks on one core, so another takes the two largest packages. A pipeline runs both, and waits for both.
+    local pins large='^(jaxlib|pyarrow)='
     pins=$(sed 's/ *#.*//' "$HERE/requirements.txt" | tr -d '\r')
     # shellcheck disable=SC2046
-    install large --no-deps $(grep -E "$large" <<<"$pins") & pid=$!
-    # shellcheck disable=SC2046
-    install core --no-deps $(grep -Ev "$large" <<<"$pins")
-    wait $pid
+    install large --no-deps $(grep -E "$large" <<<"$pins") >&2 | install core --no-deps $(grep -Ev "$large" <<<"$pins")
     [ "${JAX_PLATFORMS:-}" != cpu ] || return 0
     if [[ $(nvidia-smi -L 2>/dev/null) == *GPU* ]]; then
         install cuda "jax[$(cuda_extra)]==$(jax_version)"
@@ -272,7 +269,7 @@ begin_trial() {
     mkdir -p "$RUN"
     RUN=$(mktemp -d "$RUN/trial.XXXX")
     TRIAL=$RUN/times.jsonl
-    trap 'rm -rf "$RUN"' EXIT
+    trap 'trap "" TERM INT HUP; rm -rf "$RUN"' EXIT
 }
 
 show() {

@@ -159,6 +159,12 @@ def test_a_files_first_rows_hold_out_what_the_whole_file_does(tmp_path):
     assert len(val) == pytest.approx(800, abs=90) and few == val[: len(few)] and not asked(few) & asked(train)
 
 
+def test_a_file_of_one_question_is_trained_on(tmp_path):
+    for number in range(100):  # a few of these have a hash that is held out of a larger file
+        one = support.write_jsonl(tmp_path / "one.jsonl", [{"question": f"Who is {number}?", "answer": "I"}])
+        assert f"Who is {number}?" in asked(mixture(write_chats(tmp_path / "a.jsonl", 5), f"{one}:x5")[0])
+
+
 def test_a_named_task_validates_on_its_test_split(shared, monkeypatch):
     monkeypatch.setenv("JAXCHAT_DATA", str(shared / "data"))
     train, val = mixture("gsm8k:100")

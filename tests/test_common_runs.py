@@ -434,6 +434,12 @@ def test_a_saves_copy_is_whole_and_outlives_the_next_step(platform, monkeypatch)
         assert array.is_deleted() and np.array_equal(copied, values)
 
 
+def test_a_mistake_in_the_data_does_not_wait_for_the_compiler():
+    program = "import common, time; common.run_script(lambda: (common.in_background(time.sleep, 9999), open('')))"
+    done = subprocess.run([sys.executable, "-c", program], cwd=support.ROOT, capture_output=True, timeout=300)
+    assert done.returncode == 1 and done.stderr.startswith(b"error: ")
+
+
 # ---- Overfitting
 
 

@@ -9,6 +9,7 @@ import pytest
 import support
 
 import common
+import core_eval
 
 
 @pytest.mark.parametrize("name", ["format_1/base", "format_2", "format_2/stages/rl"])
@@ -33,3 +34,14 @@ def test_a_mask_between_documents_counts_as_an_edit(monkeypatch):
     unmasked = common.visible
     monkeypatch.setattr(common, "visible", visible)
     assert not earlier_formats.is_unedited()
+
+
+def test_an_earlier_releases_model_is_asked_what_that_release_held_out(tmp_path):
+    rows = [{"question": f"Is it {n}?", "answer": "Yes."} for n in range(100)]
+    name, args = f"{support.write_jsonl(tmp_path / 'a.jsonl', rows)}:heldout", core_eval._parse_args(["--from", "x"])
+    old = common.load_checkpoint(support.ROOT / "tests" / "format_2/stages/rl")
+    asked = [
+        {row.messages[0]["content"] for row in core_eval._problems(name, args, model)}
+        for model in (old, old._replace(run=old.run | {"taught": {"data": []}}))
+    ]
+    assert asked[0] == {f"Is it {n}?" for n in (10, 53, 71, 93)} != asked[1]  # as d5d708a gives

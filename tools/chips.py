@@ -15,7 +15,7 @@ import threading
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -164,7 +164,7 @@ def bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def check_disk(what: str, needs: list[tuple[Path, int]]) -> None:
+def check_disk(what: str, needs: list[tuple[Path, int]], more: str = "") -> None:
     """Refuse unless each disk has room for all the bytes that will go to its paths, which need not exist yet."""
     totals: Counter[int] = Counter()
     folders = {}
@@ -176,7 +176,7 @@ def check_disk(what: str, needs: list[tuple[Path, int]]) -> None:
         if (free := shutil.disk_usage(folders[disk]).free) < needed:
             raise UserError(
                 f"{what} needs {needed / 1e9:.2f} GB more on the disk of {folders[disk]}; only {free / 1e9:.2f} GB are "
-                "free. Make room, or use another disk"
+                f"free. Make room, or use another disk{more}"
             )
 
 
@@ -273,7 +273,10 @@ def in_processes(function: Callable, items: Iterable) -> Iterator:
         return
     workers = min(os.cpu_count() or 1, 32)  # one process could feed no more
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,)) as pool:
-        yield from common.parallel_map(lambda item: pool.submit(_work, item).result(), chain(first, items))
+        try:
+            yield from common.parallel_map(lambda item: pool.submit(_work, item).result(), chain(first, items))
+        except BrokenExecutor:
+            raise UserError("a worker was killed, perhaps for lack of memory; the same command carries on") from None
 
 
 def _start_worker(function: Callable) -> None:

@@ -1,9 +1,10 @@
-"""Tell which model this code computes, for weights that come with no logits of their own.
+"""What a checkpoint of format 1 or 2 does not record: which model it holds, and which conversations it never saw.
 
 A checkpoint of format 2 stores the signature below. One of format 1 holds the unedited model, which is nanochat's, and
 so do imports and exports.
 """
 
+import json
 import math
 import re
 import zlib
@@ -50,3 +51,12 @@ def is_same_model(checkpoint: Any) -> bool:
     """Whether this code computes the model that a loaded checkpoint of format 1 or 2 was trained as."""
     record = msgpack.unpackb((checkpoint.folder / common.MARKER).read_bytes()).get("model")
     return _has_signature(checkpoint.config, record["logits"]) if record else is_unedited()
+
+
+def held_out(source: common.Source, reading: common.Reading) -> common.Conversations:
+    """What the chat stages that wrote those formats held out of a file. They trained on some of today's share."""
+    rows = common.load_conversations(source._replace(split=None), None, 0, reading)
+    keys = [common.digest(json.dumps(row.messages[:-1]).encode()) for row in rows]
+    distinct = sorted(set(keys))
+    chosen = set(distinct[: min(500, len(distinct) - 1, len(distinct) // 25 or 1)])
+    return [row for row, key in zip(rows, keys, strict=True) if key in chosen]

@@ -6,7 +6,6 @@ python pretrain.py --depth 24 --target-param-data-ratio 8 --dry-run --target v6e
 import argparse
 import json
 import math
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +72,7 @@ def check_disk(args: argparse.Namespace) -> None:
             peak = max(peak, left + chips.checkpoint_space(own, stage, config, plan.steps))
             left += chips.checkpoint_space(own, stage, config, 1)
     downloads = [(path, _SHARD_BYTES) for path in shards if not path.exists()]
-    chips.check_disk("the whole run", [(run, peak), *downloads])
+    chips.check_disk("the whole run", [(run, peak), *downloads], "; SKIP_CHECK=1 starts anyway")
 
 
 def _describe_padding(config: common.Config, unit: int) -> str:
@@ -91,7 +90,7 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     parser.flag("--vocab-size", common.at_least(265), 32768, "without --data")
     parser.switch("--json", "print only the plan, as JSON")
     parser.flag("--preset-in", Path, None, "for run.sh: only check that this folder's disk holds a whole run")
-    parser.flag("--tok", shlex.split, [], "that run's flags for tok.py")
+    parser.flag("--tok", str.split, [], "that run's flags for tok.py")
     parser.flag("--stages", int, 4, "and how many stages it trains")
     args = pretrain.parse_args(argv, parser)
     if args.mfu > 1:

@@ -76,17 +76,18 @@ def sampled_job(make: Callable, name: str, args: Namespace, checkpoint: common.C
     return settings, run_sample
 
 
-def shorten(stage: Any, argv: list[str]) -> None:
+def shorten(stage: Any, argv: list[str], shard_count: Path) -> None:
     """Make the stage do a little of its work, and note what it leaves out."""
     vars(common)["Run"] = ShortRun
     if stage.__name__ == "core_eval":
         stage._core_job, stage._chat_job = partial(sampled_job, stage._core_job), partial(sampled_job, stage._chat_job)
-    if stage.__name__ == "pretrain":
-        stage._MAX_EPOCHS = math.inf  # the real run has more than one shard
+    if stage.__name__ == "pretrain" and shard_count.exists():
+        stage._MAX_EPOCHS *= int(shard_count.read_text())
     if stage.__name__ == "tok":
         sources = map(common.parse_source, stage.parse_args(argv).data)
         if shards := sum((limit or 8) * repeat for name, _, limit, repeat in sources if name == "climbmix"):
             argv += ["--data", "climbmix:1"]
+            shard_count.write_text(str(shards))
             write = stage._write_shard
 
             def write_timed(stem: Path, pieces: Any) -> dict:
@@ -106,7 +107,7 @@ def try_stage(times: Path, name: str, argv: list[str]) -> None:
 
     jax.monitoring.register_event_time_span_listener(on_event)
     stage = importlib.import_module(name)
-    shorten(stage, argv)
+    shorten(stage, argv, times.with_name("shards"))
     stage.main(argv)
     label = f"{name}: {Path(argv[argv.index('--from') + 1]).name}" if name == "core_eval" else name
     seconds = time.monotonic() - _BEGAN - len(compiling) / 100 + sum(_left_out)
