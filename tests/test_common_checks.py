@@ -23,7 +23,7 @@ CONVOLUTION = """\
              "mlp_proj": Spec((D, mlp_width), "matrix", "zeros"),
 +            "taps": Spec((4, D), "adamw", "zeros"),
 @@
--    x = x + mlp(config, ops, params["layers"][index], norm(x), extras)
+-    x = x + mlp(config, ops, params["layers"][index], norm(x, config.norm_eps), extras)
 +    h = norm(x)
 +    padded = jnp.pad({source}, ((0, 0), {padding}, (0, 0)))
 +    h = h + sum(tap * {shifted} for at, tap in enumerate(params["layers"][index]["taps"]))
@@ -243,8 +243,8 @@ def saved(tmp_path_factory):
 
 SMALL_EDITS = {
     "whose weights a layer takes": """\
--    x = x + mlp(config, ops, params["layers"][index], norm(x), extras)
-+    x = x + mlp(config, ops, params["layers"][-1 - index], norm(x), extras)
+-    x = x + mlp(config, ops, params["layers"][index], norm(x, config.norm_eps), extras)
++    x = x + mlp(config, ops, params["layers"][-1 - index], norm(x, config.norm_eps), extras)
 """,
     "how a layer uses its window": MASK + "+    return (distance >= 0) & (distance < window)\n",
     "how long a short window is": """\

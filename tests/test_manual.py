@@ -33,7 +33,7 @@ def blocks(language):
 
 
 PYTHON, PATCHES = blocks("python"), blocks("diff")
-MODEL_EDITS = ("GELU", "SwiGLU", "A new parameter", "A bigram-hash table", "A z-loss", "No QK norm")
+MODEL_EDITS = ("GELU", "A new parameter", "A bigram-hash table", "A z-loss")
 MODEL_EDITS += ("A mask between documents", "A layer with state of its own")
 IDEAS = ("A mixture of experts", "Schedule-free AdamW", "Averaged weights")  # the tests of common.py run them
 
@@ -61,10 +61,11 @@ def edited(name, patch, folder):
     return module
 
 
-@pytest.mark.parametrize("title", MODEL_EDITS)
+@pytest.mark.parametrize("title", [*MODEL_EDITS, "A Llama's flags"])
 def test_an_edit_gets_the_right_gradient_and_cache_and_trains_in_bfloat16(title, tmp_path):
-    code = edited("common", PATCHES[title][0], tmp_path)
-    config, rng = code.Config(3, 32, 2, 1, 24, 265, "SL", short_window=8), np.random.default_rng(0)
+    code = edited("common", PATCHES[title][0], tmp_path) if title in PATCHES else common
+    flags = {} if title in PATCHES else {"gated_mlp": True, "qk_norm": False, "embedding_norm": False, "norm_eps": 0.1}
+    config, rng = code.Config(3, 32, 2, 1, 24, 265, "SL", short_window=8, **flags), np.random.default_rng(0)
     params = jax.tree.map(
         lambda s: np.float32(0.2 * rng.normal(size=s.shape) + (s.group == "resid")), code.param_specs(config)
     )
@@ -108,7 +109,7 @@ def test_an_edit_gets_the_right_gradient_and_cache_and_trains_in_bfloat16(title,
 
 
 def test_a_3d_weight_is_sharded_and_trains(tmp_path):
-    code = edited("common", PATCHES["SwiGLU"][0], tmp_path)
+    code = edited("common", PATCHES["A mixture of experts"][0], tmp_path)
     config, devices = code.Config(1, 32, 2, 1, 16, 265, "L"), code.choose_devices(16, "bfloat16")
     state, losses = code.make_state(config, devices), []
     step = code.compile_train_step(config, devices, code.Rates(), code.Layout(8, 16, 1))
@@ -118,7 +119,7 @@ def test_a_3d_weight_is_sharded_and_trains(tmp_path):
         state, loss = step(state, batch, code.Schedule(0.1))
         losses.append(float(loss))
     weight = state.params["layers"][0]["fc"]
-    assert weight.addressable_shards[0].data.shape == (2, 128 // 8, 32)
+    assert weight.addressable_shards[0].data.shape == (4, 128 // 8, 32)
     assert losses[2] < losses[0] and (np.array(weight) != before).any(axis=(1, 2)).all()
 
 

@@ -311,6 +311,13 @@ def test_no_source_of_a_mixture_trains_on_what_another_holds_out(packing, tmp_pa
     assert sum(text in trained for text in texts) > 0.8 * len(texts)
 
 
+def test_a_llamas_parts_are_flags():
+    flags = "--gated-mlp --without qk-norm embedding-norm --norm-eps 1e-5 --portable".split()
+    config = pretrain.set_up(pretrain.parse_args(flags), 320)[2]
+    assert (config.gated_mlp, config.qk_norm, config.embedding_norm, config.norm_eps) == (True, False, False, 1e-5)
+    assert not config.smear and pretrain.set_up(pretrain.parse_args(["--portable"]), 320)[2].qk_norm
+
+
 def test_a_mixture_reports_each_source(tiny_tokens, other_tokens, tmp_path, capsys):
     flags = (*support.TINY, "--num-iterations", 5, "--out", tmp_path)
     killing.train("pretrain", "--data", f"{tiny_tokens}:3", f"{other_tokens}:1", *flags)

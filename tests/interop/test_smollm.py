@@ -10,7 +10,7 @@ import pytest
 import support
 import torch
 from test_export_gguf import FLOAT32, llama
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import common
 
@@ -55,7 +55,8 @@ def reply(ours):
 
 def load(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model.requires_grad_(False), AutoTokenizer.from_pretrained(folder)
+    # AutoTokenizer would rebuild it as GPT-2's, without tokenizer.json's step that cuts at each digit.
+    return model.requires_grad_(False), PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("is_export", [False, True])
