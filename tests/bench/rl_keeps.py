@@ -28,7 +28,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     "demo": Setting("", 2, 0.03, 0.3, None),
     "narrow": Setting(f"{NARROW} --keep-rows 0", 1, 1.0, 0.0, True),
-    "narrow-kept": Setting(NARROW, 1, 0.05, 0.0, False),
+    "narrow-kept": Setting(f"{NARROW} --keep-rows 64", 1, 0.05, 0.0, False),  # no reward holds short stories now
 }
 
 

@@ -30,16 +30,16 @@ RECIPE = """--num-iterations 24 --examples-per-step 8 --num-samples 8 --max-new-
 def calculator_flags(folder):
     """The manual's reward, on prompts that have no answer and no number, where a call is the rarer choice.
 
-    RL on any rewards, even shuffled ones, strengthens what a model does most.
+    RL on any rewards, even shuffled ones, strengthens what a model does most, and on none what it never does.
     """
     blocks = re.findall(r"```python\n(.*?)```", (support.ROOT / "docs" / "code.md").read_text(), re.DOTALL)
     (folder / "rewards.py").write_text(next(block for block in blocks if "def uses_calculator" in block))
-    openings = ("Tell me about", "Say something about", "Do you like", "Who is", "Describe", "Say hello to")
+    forms = "Count the {} {}s", "What is a {} and a {}?"
     things = "river engine garden letter winter market teacher window story bridge forest house".split()
-    subjects = [f"the {one} {other}" for one, other in itertools.permutations(things, 2)]
-    rows = [{"prompt": f"{opening} {subject}"} for opening in openings for subject in subjects]
+    rows = [{"prompt": form.format(*pair)} for form in forms for pair in itertools.permutations(things, 2)]
     prompts = support.write_jsonl(folder / "prompts.jsonl", rows)
-    return ["--data", str(prompts), "--reward", f"{folder}/rewards.py:uses_calculator"]
+    held = support.write_jsonl(folder / "held.jsonl", rows[::4])
+    return ["--data", str(prompts), "--val-data", str(held), "--reward", f"{folder}/rewards.py:uses_calculator"]
 
 
 def before_and_after(parent, lesson, seed, shuffled):
