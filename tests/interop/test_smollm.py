@@ -71,7 +71,8 @@ def test_transformers_gives_our_tokens_logits_and_reply(
         found = tokenizer.apply_chat_template(chats[name][:-1], add_generation_prompt=True)["input_ids"]
         assert found == ours.tokenizer.prompt(chats[name][:-1])
     tokens = np.array([ours.tokenizer.encode("".join(texts[:9]))[:256]])
-    error = np.abs(model(torch.tensor(tokens)).logits.numpy() - logits(ours.config, ours.devices, ours.params, tokens))
+    found = logits(ours.config, ours.devices, ours.params, *common.split_rows(ours.devices, tokens))
+    error = np.abs(model(torch.tensor(tokens)).logits.numpy() - np.asarray(found))
     print(f"the largest error is {error.max():.1e}")
     assert error.max() < 1e-3
     inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
