@@ -261,7 +261,7 @@ def load(args: Namespace) -> Model:
         if not least <= getattr(args, name) <= most:
             raise UserError(f"--{name.replace('_', '-')} takes a number from {least} to {most}")
     checkpoint = common.load_checkpoint(args.parent)
-    args.stage = checkpoint.run.get("like", checkpoint.run["stage"])  # an import may know what it is like
+    args.stage = checkpoint.like
     if args.raw is None and args.stage == "pretrain":
         log("This is a base model, which has not learned to chat, so it continues your text. --chat tries anyway.")
         args.raw = True

@@ -816,13 +816,8 @@ def decode_burst(
         drawn = choose(adjust(scores, written) if adjust else scores, burst.settings, burst.noise[:, index])
         token = where(burst.forced[:, index] >= 0, burst.forced[:, index], drawn)
         written = written.at[:, index].set(where(running, token, -1))
-        return (
-            index + 1,
-            running & (index + 1 < burst.tokens_left) & ~jnp.isin(token, jnp.array(pauses)),
-            token,
-            cache,
-            written,
-        )
+        running &= (index + 1 < burst.tokens_left) & ~jnp.isin(token, jnp.array(pauses))
+        return index + 1, running, token, cache, written
 
     start = 0, burst.tokens_left > 0, burst.token, cache, jnp.full_like(burst.forced, -1)
     *_, cache, written = lax.while_loop(has_work, step, start)
@@ -832,9 +827,7 @@ def decode_burst(
 def tool_output(tokenizer: Tokenizer, reply: Tokens) -> Tokens:
     """The calculator's answer to a reply that ends in <|python_start|>EXPRESSION<|python_end|>; none if it fails."""
     special = tokenizer.special
-    opening = max(
-        (at for at, token in enumerate(reply[:-1]) if token in tokenizer.names), default=0
-    )  # the last special
+    opening = max((at for at, token in enumerate(reply[:-1]) if token in tokenizer.names), default=0)
     if reply[opening] != special.python_start:
         return []
     result = calculate(tokenizer.decode(reply[opening + 1 : -1]))
@@ -1547,9 +1540,8 @@ def advance(model: Model, cache: Cache, rows: Sequence[Continuation | None], ste
     idle = running[min(running)].plan(steps)._replace(token=0, position=0, tokens_left=0)
     plans = [running[slot].plan(steps) if slot in running else idle for slot in range(len(rows))]
     arrays = map(np.array, zip(*plans, strict=True), [int32] * 4 + [float32] * 2)
-    cache, written = decode(
-        config, devices, params, cache, Burst(*split_rows(devices, *arrays)), adjust, pauses=tokenizer.special.pauses
-    )
+    burst = Burst(*split_rows(devices, *arrays))
+    cache, written = decode(config, devices, params, cache, burst, adjust, pauses=tokenizer.special.pauses)
     new = to_host(written).tolist()
     for slot, row in running.items():
         row.extend(tokenizer, [token for token in new[slot] if token >= 0])
@@ -1885,9 +1877,8 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
     if path.is_dir():
         path = _file([*_checkpoint_folders(path), path][0], _TOKENIZER)
     try:
-        _, header, foreign, lines = re.split(
-            r'^(?:# pattern ("(?:\\.|[^"])*")(.*))?', path.read_text("utf-8-sig").strip()
-        )
+        text = path.read_text("utf-8-sig").strip()
+        _, header, foreign, lines = re.split(r'^(?:# pattern ("(?:\\.|[^"])*")(.*))?', text)
         pairs = filter(None, map(str.split, lines.splitlines()))
         ranks = {b64decode(piece, validate=True): int(rank) for piece, rank in pairs}
         if foreign:  # it is an import's, and its checkpoint has its checksum
@@ -2115,6 +2106,11 @@ class Checkpoint(NamedTuple):
     probe: Any = None  # its `_signature` by the code that saved it; formats 1 and 2 have none
     saved: Any = None  # the weights that this was of, since a script may put others in their place
     read: Any = None  # if it was loaded without its arrays, this loads it with them
+
+    @property
+    def like(self) -> str:
+        """The stage that trained it or, for an import that is known to be a base or a chat model, the like of it."""
+        return self.run.get("like", self.run["stage"])
 
 
 def named(pytree: Any) -> Fields:
@@ -2855,7 +2851,7 @@ def keep_apart(train: Conversations, val: Conversations) -> tuple[Conversations,
 
 
 def load_mixture(
-    sources: Words, val_sources: Words, tokenizer: Tokenizer, seed: int, reading: Reading = Reading()
+    sources: Words, val_sources: Words, tokenizer: Tokenizer | None, seed: int, reading: Reading = Reading()
 ) -> tuple[Conversations, Conversations]:
     """Training conversations, with their repeats, and validation ones.
 

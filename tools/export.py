@@ -328,7 +328,7 @@ def _to_hf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
 
     config, tokenizer, _, weights, *_ = checkpoint
     special, bos = tokenizer.special, tokenizer.names[tokenizer.special.bos]
-    is_chat = checkpoint.run.get("like", checkpoint.run["stage"]) in _CHAT_STAGES
+    is_chat = checkpoint.like in _CHAT_STAGES
     _write_hf_tokenizer(tokenizer, is_chat, work)
     settings: dict = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -445,8 +445,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
 
-    is_base = checkpoint.run.get("like", checkpoint.run["stage"]) == "pretrain"
-    template = "{{ .Prompt }}" if is_base else _template(tokenizer, for_ollama=True)
+    template = "{{ .Prompt }}" if checkpoint.like == "pretrain" else _template(tokenizer, for_ollama=True)
     modelfile = f'''FROM ./{out.name}
 TEMPLATE """{template}"""
 PARAMETER temperature {_SAMPLING["temperature"]}

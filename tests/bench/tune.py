@@ -96,7 +96,7 @@ def main(out, seeds):
         with (out / f"seed-{seed}.log").open("a") as log:
             subprocess.run([ROOT / "run.sh", "tune", out / "chats.jsonl"], env=env, stdout=log, stderr=log, check=True)
         minutes, peak = (time.monotonic() - began) / 60, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        knew, replies = knew or known(answers(folder / "base")), answers(folder / "sft")
+        knew, replies = knew or known(answers(folder / "pretrained")), answers(folder / "sft")
         (out / f"seed-{seed}.json").write_text(json.dumps(replies, indent=1))
         learned = sum(replies[asked][0] == answer for asked, (_, answer) in zip(NEW_WORDINGS, TOPICS, strict=True))
         kept, ended = len(knew & known(replies)), sum(has_ended for _, has_ended in replies.values())
