@@ -166,7 +166,7 @@ def _answer(model: Model, args: Namespace, history: Turns, question: str) -> Non
     if args.raw:
         prompt = raw_prompt(model.tokenizer, question)
     else:
-        prompt = chat_prompt(model, [*history, (question, [])], args.max_tokens)
+        prompt = chat_prompt(model, [*history, (question, [])], args.max_tokens, args.system)
     row = Row(model, prompt, *settings(args))
     try:
         for text in codecs.iterdecode(_write(model, row), "utf-8", "replace"):  # a character may span several tokens
@@ -177,20 +177,21 @@ def _answer(model: Model, args: Namespace, history: Turns, question: str) -> Non
         print(flush=True)
 
     # The history keeps the model's own tokens, since its text, encoded again, would lose the calculator calls.
-    answer = row.reply.tokens
+    *answer, last = row.reply.tokens  # the last may be BOS, which would start a new document
     special = model.tokenizer.special
-    if answer[-1] in special.ends:
-        answer.pop()  # it may be BOS, which would start a new document
+    if last not in special.ends:  # the model would imitate half a reply
+        log(f"(cut at --max-tokens {args.max_tokens}, so this turn is forgotten)")
+    elif not answer:
+        log("(the reply is empty, so this turn is forgotten)")
     else:
-        log(f"(cut at --max-tokens {args.max_tokens})")
-    del history[: prompt.dropped]
-    history.append((question, [*answer, special.assistant_end]))
+        history[:] = *history[prompt.dropped :], (question, [*answer, special.assistant_end])
 
 
 def _rehearse(model: Model, args: Namespace, history: Turns) -> None:
     """Write a few tokens after a prompt about as long as the next, so that its programs are compiled."""
     length = sum(len(question) // 3 + len(answer) for question, answer in history if not args.raw)
-    prompt = Prompt([0] * min(length + 24, prompt_room(model, args.max_tokens)))
+    length += len(model.tokenizer.ask("A question of a few words?", args.system))
+    prompt = Prompt([0] * min(length, prompt_room(model, args.max_tokens)))
     next(_write(model, Row(model, prompt, *settings(args))))
 
 
@@ -227,8 +228,11 @@ def main(argv: Sequence[str]) -> None:
     common.hand_over(argv, "--serve", "serve")
     parser = make_parser()
     parser.add_argument("-p", "--prompt", action="append", help="reply and exit; repeat it for several turns")
+    parser.add_argument("--system", default="", help="a system message, which stays when old turns are dropped")
     args = parser.parse_args(argv)
     model = load(args)
+    if args.raw and args.system:
+        parser.error("a text that is only continued has no system message; add --chat, or leave out --system")
     if not args.prompt and sys.stdin.isatty():
         return _converse(model, args)
     try:

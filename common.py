@@ -47,7 +47,7 @@ from pathlib import Path
 from re import fullmatch
 from secrets import token_hex
 from signal import SIG_IGN, SIGHUP, SIGINT, SIGTERM, getsignal, signal
-from statistics import fmean
+from statistics import fmean, median
 from time import monotonic
 from traceback import format_exc
 from typing import IO, Any, NamedTuple, NoReturn
@@ -1611,9 +1611,9 @@ def generate(model: Model, prompts: Sequence[Tokens], sampling: Sampling, sample
     return [[row.reply for row in group] for group in groups]
 
 
-def samples(model: Model, val: Conversations | list[Row]) -> Words:
-    """A few greedy texts to read, prompted by what is held out. A model that cannot decode still trains."""
-    return load_tool("preview").samples(model, val) if has_tool("preview") and can_decode(model.config) else []
+def samples(model: Model, val: Conversations | list[Row]) -> Fields:
+    """A few greedy texts for a person to read, for `Run.note`. A model that cannot decode still trains."""
+    return load_tool("preview").samples(model, val) if has_tool("preview") and can_decode(model.config) else {}
 
 
 # ======================================================================================================================
@@ -2385,8 +2385,10 @@ class Run(ExitStack):
     best: float = 0.0  # the lowest val_bpb, if there has been one, and its step
     best_step: int = 0
     snapshots: Ints = ()  # the steps whose checkpoints are kept for good
+    initial: Any = None  # what was noted before the first step
 
     # These are not kept.
+    _clock = 0.0  # when the step that is being timed began
     _signal = 0  # the latest that told it to stop
     _mirror = None  # sends a line to the trackers
 
@@ -2452,6 +2454,7 @@ class Run(ExitStack):
             origin = origin._replace(folder=None)  # only what was loaded is checked
         self._state, self._origin = make_state(config, devices, origin, args.seed, rates), None  # free its arrays
         self._pending: Fields = {}  # the metrics of a step that has not been waited for
+        self._durations: list[float] = []  # of the steps
         return self._state
 
     def steps(self) -> Iterator[int]:
@@ -2473,7 +2476,7 @@ class Run(ExitStack):
         self._last_save = self.step, self.best_step
         self._wait_for_save: Callable = list  # there is none yet, and this returns at once
         self.push(self._finish)  # for when the `with` block ends
-        self._clock = self._saved_at = monotonic()
+        self._clock = self._saved_at = self._shown_at = monotonic()
         with ExitStack() as handlers:
             for number in SIGTERM, SIGHUP, SIGINT:
                 with suppress(ValueError):  # only the main thread gets signals
@@ -2509,10 +2512,10 @@ class Run(ExitStack):
     def note(self, **metrics: Any) -> None:
         """Add the results of an evaluation to the newest step's line. The model with the best `val_bpb` is kept."""
         self._settle()
-        self.line |= metrics
-        for name, value in metrics.items():
-            shown = "\n  ".join(["", *map(repr, value)]) if isinstance(value, list) else f" {value:.4f}"
-            log(f"step {self.step}: {name}{shown}")
+        self.line |= {"initial_" * (self.step == 0) + name: value for name, value in metrics.items()}
+        if self.step == 0:
+            self.initial = metrics
+        self._show(metrics)
         if 0 < self.step < self.length and metrics.get("val_bpb", inf) < (self.best or inf):
             self.best, self.best_step = metrics["val_bpb"], self.step
             self._save()
@@ -2530,6 +2533,7 @@ class Run(ExitStack):
         self._pending, seconds = {}, monotonic() - self._clock
         self._clock += seconds
         self.seconds += seconds
+        self._durations = [*self._durations[-99:], seconds]
         tokens = int(line.get("tokens", self._tokens))  # less any padding that was skipped
         total, speed, flops = self.line.get("tokens", 0) + tokens, tokens / seconds, flops_per_token(self._model[0])
         line |= {"tokens": total, "flops": total * float(flops), "tokens_per_s": speed}
@@ -2540,10 +2544,20 @@ class Run(ExitStack):
         if not isfinite(line["loss"]):
             raise UserError(f"the loss is {line['loss']} at step {self.step}; checkpoints are kept. Lower the rates.")
         self.line |= {"step": self.step} | line
-        if self.seconds % 10 < seconds or self.step in (1, self.length):  # every ten seconds
-            shown = [f"{name} {line[name]:.4f}" for name in ("loss", "reward", "mfu") if name in line]
-            left = tqdm.format_interval((self.length / self.step - 1) * self.seconds)
-            log(f"step {self.step}/{self.length}: {', '.join(shown)}, {speed:,.0f} tokens/s, {left} left")
+        if self._clock - self._shown_at > 30:
+            self._show({})
+
+    def _show(self, noted: Fields) -> None:
+        """Print a line of progress, with any numbers that were noted, and the first sample."""
+        numbers = {name: self.line[name] for name in ("loss", "reward", "mfu") if name in self.line} | noted
+        shown = [f"{name} {value:.4f}" for name, value in numbers.items() if np.isscalar(value)]
+        if len(self._durations) > 4 and self.step < self.length:  # the median leaves out the steps that compiled
+            left = tqdm.format_interval((self.length - self.step) * median(self._durations))
+            shown.append(f"{self.line['tokens_per_s']:,.0f} tokens/s, {left} left")
+        log(f"step {self.step}/{self.length}: {', '.join(shown)}")
+        for sample in noted.get("samples", [])[:1]:
+            log(f"sample: {sample!r}")
+        self._shown_at = monotonic()
 
     def _end_line(self) -> None:
         if is_first_host():
@@ -2636,7 +2650,12 @@ class Run(ExitStack):
         if is_first_host():
             write_json(self._args.out / "summary.json", summary)
             self._remove_before(self.step, spare)
-        log(f"{self._stage}: finished; the model is in {self._args.out}")
+        changes = "".join(
+            f"{name} went from {value:.3f} to {last[name]:.3f}; "
+            for name, value in (self.initial or {}).items()
+            if name in last and name in ("val_bpb", "pass@1")
+        )
+        log(f"{self._stage}: finished; {changes}the model is in {self._args.out}")
 
 
 # ======================================================================================================================
@@ -2845,8 +2864,6 @@ def keep_apart(train: Conversations, val: Conversations) -> tuple[Conversations,
     kept = list(compress(train, (openings.isdisjoint(own) and asked.isdisjoint(own[:1]) for own in others)))
     if not (kept and openings):
         raise UserError("training and validation each need questions of their own; add more, or give other --val-data")
-    if len(kept) < len(train):
-        log(f"{len(train) - len(kept):,} conversations are kept out of training, for validation")
     return kept, list(compress(val, held))
 
 
@@ -2857,11 +2874,11 @@ def load_mixture(
 
     Without `val_sources`, a named task gives some of its test split, and a file gives up a few of its own.
     """
-    train = []
+    train, counts = [], []
     val = [row for text in val_sources for row in load_conversations(parse_source(text), tokenizer, 0, reading)]
     for source in map(parse_source, sources):
         rows = load_conversations(source, tokenizer, seed, reading)
-        log(f"{source.name}: {len(rows):,} conversations x {source.repeat}")
+        counts.append(f"{source.name} {len(rows):,}" + f" x {source.repeat}" * (source.repeat > 1))
         train += rows * source.repeat
         if val_sources:
             continue
@@ -2869,7 +2886,9 @@ def load_mixture(
             val += load_conversations(Source(source.name, "test", min(500, len(rows) // 25 + 1)), tokenizer)
         else:
             val += _held_out(rows)
-    return keep_apart(train, val)
+    kept, val = keep_apart(train, val)
+    log(f"conversations: {', '.join(counts)}; {len(kept):,} to train on, and {len(val):,} held out")
+    return kept, val
 
 
 def fit_to(context: int, conversation: Example, end_token: int) -> list[Example]:

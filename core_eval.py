@@ -455,14 +455,12 @@ def main(argv: Sequence[str]) -> None:
     common.start_jax(args)
     stored = read_scores(args.json)
     checkpoint = common.load_checkpoint(args.model, arrays=not stored)
-    results, devices = (
-        stored.get(checkpoint.fingerprint, {}),
-        common.choose_devices(checkpoint.config.head_dim, args.dtype),
-    )
+    results = stored.get(checkpoint.fingerprint, {})
+    devices = common.choose_devices(checkpoint.config.head_dim, args.dtype)
     makers = dict.fromkeys(CORE_TASKS, _core_job) | {"bpb": _bpb_job}
     jobs = {name: makers.get(name, _chat_job)(name, args, checkpoint) for name in names}
     model = cache(partial(common.load_model, checkpoint, args.dtype, args.other_code))
-    log(f"evaluating {args.model} on {devices}")
+    log(f"scoring {args.model} on {devices}; a task's score is the share of its questions that are answered rightly")
     if "core" in args.tasks and not (results or devices.on_cpu or jax.process_count() > 1):
         for length in 2048, 8192:  # compile for the long rows while the short ones are scored
             common.in_background(_score, model(), args.device_batch_size, [[Option(np.zeros(length, int), length - 1)]])

@@ -50,6 +50,8 @@ def main(argv: Sequence[str]) -> None:
         common.log(f"data: {len(rows):,} rows; {steps / epoch:.2f} epochs")
 
         state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
+        if run.step == 0 < args.eval_every:
+            run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout))
         train_step = compiled()
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
@@ -58,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
             state, metrics = train_step(state, batch, schedule(step, run.length, peak))
             run.record(state, metrics)
         model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), samples=common.samples(model, val))
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout), **common.samples(model, val))
 
 
 def parse_args(argv: Sequence[str]) -> argparse.Namespace:

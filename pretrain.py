@@ -167,18 +167,20 @@ def main(argv: Sequence[str]) -> None:
         state = run.start((config, sources[0].corpus.tokenizer, base), devices, layout, plan.steps, rates, rules=rules)
         plan = plan._replace(steps=run.length)
         eval_every = common.eval_interval(args, plan.steps, may_overfit=plan.tokens > 2 * _epoch(sources))
+        if run.step == 0 < eval_every:
+            run.note(**_validate(run.model(state), sources, val, layout))
         train_step = compiled()
         rows = batches(sources, args.packing, layout, args.seed, run.step)
         for step in run.steps():
             if run.due(eval_every):
                 run.note(**_validate(run.model(state), sources, val, layout))
             if run.due(args.sample_every):
-                run.note(samples=common.samples(run.model(state), val[sources[0].name]))
+                run.note(**common.samples(run.model(state), val[sources[0].name]))
             batch = common.make_batch(devices, next(rows), layout.shape)
             state, metrics = train_step(state, batch, schedule(args, plan, step))
             run.record(state, metrics)  # logs the step, and saves when it is time
         model = run.model(state)
-        run.note(**_validate(model, sources, val, layout), samples=common.samples(model, val[sources[0].name]))
+        run.note(**_validate(model, sources, val, layout), **common.samples(model, val[sources[0].name]))
 
 
 # ---- The data, and where a parent left it

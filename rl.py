@@ -147,7 +147,7 @@ def main(argv: Sequence[str]) -> None:
 
         state = run.start(parent, devices, layout, steps, rates, taught=taught)
         if run.step == 0:
-            run.note(**{f"initial_{name}": value for name, value in evaluate(run.model(state)).items()})
+            run.note(**evaluate(run.model(state)))
         train_step = compiled()
         silent = 0  # steps in a row in which no reply was better than another
         for step in run.steps():
@@ -168,7 +168,7 @@ def main(argv: Sequence[str]) -> None:
                 )
             run.record(state, metrics, **signs)
         model = run.model(state)
-        run.note(**evaluate(model), samples=common.samples(model, val))
+        run.note(**evaluate(model), **common.samples(model, val))
 
 
 # ---- The rows of a step
@@ -178,7 +178,8 @@ def _fitting(problems: Conversations, parent: common.Checkpoint, name: str) -> C
     """The problems whose prompts fit the model's context."""
     context = parent.config.context
     kept = [problem for problem in problems if len(parent.tokenizer.prompt(problem.messages[:-1])) <= context]
-    log(f"{name}: {len(kept):,} problems; {len(problems) - len(kept):,} left out as longer than the context")
+    if len(kept) < len(problems):
+        log(f"{name}: {len(problems) - len(kept):,} of {len(problems):,} questions pass the context, and are left out")
     if not kept:
         raise UserError(f"no {name} question fits the model's context of {context} tokens")
     return kept

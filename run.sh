@@ -123,10 +123,10 @@ preset_demo() {
     PRETRAIN+=" --eval-every 80 --eval-tokens 8192"
     # Each stage has a lesson of its own. Midtraining teaches the calculator and spelling.
     MID="--data arithmetic:13000 stories:1200 spelling:4500 counting:1200 long-stories:120"
-    MID+=" --init-lr-frac 1.2 --eval-every 100 --eval-tokens 4096"
+    MID+=" --init-lr-frac 1.2 --eval-every 120 --eval-tokens 4096"
     # SFT teaches who it is, and to take turns. New words need a high rate on the head.
     SFT="--data identity:1500 small-talk:100 arithmetic:1000 stories:300 long-stories:20 spelling:500 counting:1100"
-    SFT+=" --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 50 --eval-tokens 4096"
+    SFT+=" --examples-per-step 16 --init-lr-frac 1.5 --unembedding-lr 0.03 --eval-every 80 --eval-tokens 4096"
     # RL teaches long stories, of which the model has seen just enough to get some right.
     RL="--data long-stories:1000 stories:400 --val-data long-stories:test --init-lr-frac 2 --num-iterations 80"
     RL+=" --num-samples 4 --max-new-tokens 32 --eval-every 20 --eval-examples 32 --eval-samples 4"
@@ -219,15 +219,25 @@ check_disk() {
     stage pretrain "$PRETRAIN $PRETRAIN_FLAGS $1" --dry-run --preset-in "$RUN" --tok="$TOK $TOK_FLAGS"
 }
 
+# What a stage does, and what to watch.
+purpose() {
+    case $1 in
+        tok) echo "learn which pieces of words are common, and cut the text into these tokens; the more bytes in each, the better." ;;
+        pretrain) echo "learn to predict the next token; watch val_bpb fall, which is the bits that a byte of unseen text takes." ;;
+        midtrain) echo "learn to take turns and to use the calculator, from many conversations; val_bpb is now of unseen replies." ;;
+        sft) echo "imitate a few chosen conversations, one to a row as in chat; watch which tasks' scores rise after it." ;;
+        rl) echo "sample replies, and favour those that earn more; watch pass@1 rise, the share that are right at the first try." ;;
+    esac
+}
+
 train() {
-    title "$1"
+    title "$1: $(purpose "$1")"
     [ "$1" != "$REDO" ] || OVERWRITE=--overwrite # and so for every stage after it
     stage "$@" $OVERWRITE
 }
 
 evaluate() {
     [ -n "$2" ] || return 0
-    title "core_eval: $1"
     stage core_eval "$2 $EVAL_FLAGS" --from "$RUN/$1" --data "$RUN/tokens" --json "$RUN/$1/eval.json"
 }
 
@@ -241,7 +251,8 @@ pipeline() {
         title "Checking the devices"
         script tools/check --no-sweep --no-cpu --like="$PRETRAIN $PRETRAIN_FLAGS" $only
     fi
-    title "Checking every stage's flags and data" # so that a typo or a failed download costs no training
+    # So that a typo or a failed download costs no training.
+    [ "$PRESET" = demo ] || title "Checking every stage's flags and data"
     try pretrain "" "$PRETRAIN_FLAGS"
     [ -z "$PRETRAIN" ] || check_disk "$portable --stages $stages"
     try midtrain "$MID" "$MID_FLAGS"

@@ -49,6 +49,8 @@ def main(argv: Sequence[str]) -> None:
 
         # `taught` is for rl.py --keep taught and core_eval.py --tasks heldout.
         state = run.start(parent, devices, layout, steps, rates, taught=vars(args) | recipe)
+        if run.step == 0 < args.eval_every:
+            run.note(val_bpb=common.bits_per_byte(run.model(state), val_rows, layout, lengths))
         train_step = compiled()
         for step in run.steps():
             if run.due(common.eval_interval(args, steps, may_overfit=steps > 2 * epoch)):
@@ -58,8 +60,7 @@ def main(argv: Sequence[str]) -> None:
             state, metrics = train_step(state, batch, common.Schedule(peak * (1 - step / run.length)))
             run.record(state, metrics)  # logs the step, and saves when it is time and at the last
         model = run.model(state)
-        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout, lengths))
-        run.note(samples=common.samples(model, val))
+        run.note(val_bpb=common.bits_per_byte(model, val_rows, layout, lengths), **common.samples(model, val))
     # Leaving `with` chose the model to hand on, the last or the best, and wrote summary.json.
 
 

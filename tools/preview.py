@@ -8,6 +8,14 @@ from typing import Any
 import common
 
 _PROMPTS = ("The capital of France is", "If yesterday was Friday, then tomorrow will be", "The people of the")
+# Every stage ends by answering these, and the report card sets its replies beside the right ones.
+QUESTIONS = {
+    "What is 127 times 46?": "5842",
+    "Spell the word freedom.": "f r e e d o m",
+    "Who are you?": "jaxchat",
+    "Tom has 25 coins. He finds 17 more. Then Tom loses 8. How many coins does he have now?": "34",
+    "What is the capital of France?": "Paris",
+}
 
 
 def show(args: argparse.Namespace, parent: common.Checkpoint, reading: common.Reading) -> None:
@@ -69,14 +77,21 @@ def _openings(tokenizer: common.Tokenizer, rows: list[common.Row]) -> list[list[
     return [[tokenizer.special.bos, *tokenizer.encode(text)] for text in openings]
 
 
-def samples(model: common.Model, val: list) -> list[str]:
-    """Three prompts, spread evenly over held-out rows of text or short conversations, with greedy continuations."""
+def samples(model: common.Model, val: list) -> dict:
+    """Three continuations of held-out text or conversations, spread evenly over them; and replies to `QUESTIONS`."""
+
+    def continued(prompt: list[int]) -> list[int]:
+        """One at a time, as in chat, so that all stages need the same programs."""
+        return common.generate(model, [prompt], common.Sampling(48, temperature=0))[0][0].tokens
+
     tokenizer = model.tokenizer
     if isinstance(val[0], list):
         prompts = _openings(tokenizer, val)
     else:
         prompts = [prompt for row in val[:5000] if len(prompt := tokenizer.prompt(row.messages[:-1])) < 200]
     prompts = prompts[:: len(prompts) // 3 or 1][:3]
-    # One at a time, as in chat, so that all stages need the same programs.
-    groups = [common.generate(model, [prompt], common.Sampling(48, temperature=0))[0] for prompt in prompts]
-    return [tokenizer.decode(prompt[1:] + reply.tokens) for prompt, (reply,) in zip(prompts, groups, strict=True)]
+    asked = [tokenizer.prompt([{"role": "user", "content": question}]) for question in QUESTIONS]
+    return {
+        "samples": [tokenizer.decode(prompt[1:] + continued(prompt)) for prompt in prompts],
+        "replies": [tokenizer.spoken(continued(prompt)) for prompt in asked],
+    }

@@ -386,6 +386,7 @@ class Server(uvicorn.Server):
             "owned_by": "jaxchat",
             "checkpoint": "/".join(args.parent.resolve().parts[1:][-2:]),  # and no more of the machine's paths
             "stage": args.stage,
+            "raw": bool(args.raw),  # whether the page begins by continuing text
             "parameters": common.count_params(model.config),
             "context": model.config.context,
             "max_tokens": args.longest,

@@ -2,7 +2,8 @@
 
     python tests/bench/waiting.py DATA OTHER_CHECKOUT [first-run] [encoding] [saving]
 
-DATA holds corpus/*.parquet. It takes about twelve minutes on two cores, and needs Linux. Run nothing else meanwhile.
+DATA holds corpus/*.parquet. It takes about ten minutes on two cores, and needs Linux and the packages of both
+checkouts. Run nothing else meanwhile.
 `python tests/bench/speed --beside OTHER_CHECKOUT` times training and decoding.
 """
 
@@ -81,7 +82,7 @@ def first_run(sides, work, _):
 
 def encoding(sides, work, data):
     """Reading, holding out, encoding and writing, from the first document to the end of the shard."""
-    sources = ["--data", data / "corpus", "--val-data", ROOT / "LICENSE"]
+    sources = ["--data", data / "corpus", "--val-data", ROOT / "README.md"]
     python(ROOT, "tok.py", *sources, "--no-keep-marks", "--out", work / "tokenizer")
     rates, sums = {}, set()
     for turn in range(3):
