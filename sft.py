@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
         # A few conversations need many passes, and many need few.
         steps = args.num_iterations or math.ceil(args.epochs * epoch if args.epochs else max(100, 2 * epoch))
         lengths = common.choose_lengths(config, devices, length, [len(x.tokens) - 1 for x in examples], steps * rows)
-        common.log(f"data: {steps / epoch:.2f} epochs; rows are padded to one of {lengths}")
+        common.log(f"data: {len(examples):,} rows; {steps / epoch:.2f} epochs")
         lengths = lengths if len(lengths) > 1 else ()  # with nothing to cut, it may be a step that is compiled already
         compiled = common.in_background(
             common.compile_train_step, config, devices, rates, layout, metrics=True, lengths=lengths

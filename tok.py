@@ -154,9 +154,8 @@ def _groups(texts: Iterable[str], chars: int) -> Iterator[Iterator[str]]:
 
 def _on_all_cores(function: Callable, items: Iterable) -> Iterator:
     """`map`, in order. Threads would spend much of their time waiting for the GIL."""
-    return (common.load_tool("chips").in_processes if common.has_tool("chips") else common.parallel_map)(
-        function, items
-    )
+    each = common.load_tool("chips").in_processes if common.has_tool("chips") else common.parallel_map
+    return each(function, items)
 
 
 # ---- Holding out

@@ -122,7 +122,7 @@ def assert_same_run(one, other):
     """The same bits in every array, and the same line for every step."""
     first, second = (common.load_checkpoint(folder, moments=True) for folder in (one, other))
     np.testing.assert_equal(first.weights | first.moments, second.weights | second.moments)
-    blank = {"tokens_per_s": 0, "samples": []}  # a stage that is copied without its tools has no samples
+    blank = {"tokens_per_s": 0, "samples": [], "replies": []}  # a stage that is copied without its tools has no samples
     first, second = ([line | blank for line in support.read_metrics(folder)] for folder in (one, other))
     assert first == second
     assert [line["step"] for line in first] == list(range(1, len(first) + 1))

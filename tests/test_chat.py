@@ -51,11 +51,24 @@ def test_several_prompts_are_one_conversation_in_the_models_own_tokens(talk):
     assert talk.prompts[1] == [S.bos, *turn("Hi", REPLY), *turn("More")]
 
 
-def test_a_cut_reply_is_reported_and_closed(talk):
+def test_a_cut_reply_is_reported_and_forgotten(talk):
     out, err = talk("-p", "a", "-p", "b", "--max-tokens", 10)
     assert out.splitlines()[1] == "[calculator: 6*7 = 42] o"
     assert "cut at --max-tokens 10" in err
-    assert talk.prompts[1] == [S.bos, *turn("a", [*REPLY[:10], S.assistant_end]), *turn("b")]
+    assert talk.prompts[1] == [S.bos, *turn("b")]
+
+
+def test_an_empty_reply_is_reported_and_forgotten(talk):
+    silent = reciting_checkpoint([[S.assistant_start, S.assistant_end]])
+    assert "the reply is empty" in talk("-p", "a", "-p", "b", checkpoint=silent).err
+    assert talk.prompts[1] == [S.bos, *turn("b")]
+
+
+def test_a_system_message_goes_with_the_oldest_turn_that_fits(talk):
+    talk("--system", "Rules", *["-p", "Hi"] * 4)
+    assert talk.prompts[1] == [S.bos, *turn("Rules\n\nHi", REPLY), *turn("Hi")] == talk.prompts[3]
+    with pytest.raises(common.UserError, match="no system message"):
+        talk("--system", "Rules", "--raw", "-p", "Hi")
 
 
 def test_raw_continues_after_bos_and_keeps_no_history(talk):

@@ -110,7 +110,7 @@ def test_midtraining_lowers_the_step_that_pretraining_did(tiny_tokens, tmp_path,
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda self, *a: texts.append(self.as_text()) or compile_(self, *a)
     )
-    monkeypatch.setattr(common, "samples", lambda *_: [])
+    monkeypatch.setattr(common, "samples", lambda *_: {})
     for stage in ("pretrain", "midtrain"):
         killing.train(stage, *killing.stage_flags(stage, tiny_tokens, tmp_path, steps=1), "--out", tmp_path / stage)
     assert len(texts) == 2 and texts[0] == texts[1]

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -568,3 +569,20 @@ def test_overwrite_keeps_a_run_that_cannot_be_read_for_now(tiny_tokens, tiny_bas
         patch.setattr(common, "ZipFile", fail)
         pretrain.main(flags)
     assert common.load_checkpoint(tmp_path / "run").fingerprint == before
+
+
+def test_the_time_left_leaves_out_compiling_and_the_end_says_what_was_achieved(flags, tmp_path, monkeypatch, capsys):
+    """On this clock each step takes two seconds, but for the first two, which take a minute more."""
+    now, record = [0], common.Run.record
+
+    def timed(run, *arguments):
+        now[0] += 2 + 60 * (run.step < 2)
+        record(run, *arguments)
+        run._settle()
+
+    monkeypatch.setattr(common, "monotonic", lambda: now[0])
+    monkeypatch.setattr(common.Run, "record", timed)
+    killing.train("pretrain", *flags, "--num-iterations", 12, "--eval-every", 5, "--out", tmp_path)
+    said, (first, *_, last) = capsys.readouterr().err, support.read_metrics(tmp_path)
+    assert re.findall(r"step (\d+)/12: .* (\S+) left", said) == [("5", "00:14"), ("10", "00:04")]
+    assert f"finished; val_bpb went from {first['initial_val_bpb']:.3f} to {last['val_bpb']:.3f}" in said

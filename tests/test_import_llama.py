@@ -1,7 +1,10 @@
 """tools/import_llama.py, on a tiny random Llama. tests/interop has the real SmolLM2."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import export
 import import_llama
@@ -12,6 +15,7 @@ import pytest
 import safetensors.numpy
 import support
 import tokenizers
+from serving_support import S, reciting_checkpoint
 from tokenizers import pre_tokenizers
 
 import chat
@@ -164,3 +168,26 @@ def test_every_stage_takes_an_import(imported, tmp_path, capsys):
     flags = *killing.stage_flags("rl", None, tmp_path), "--out", tmp_path / "more"
     assert killing.planned("rl", *flags)[1] == before.base.rates
     assert capsys.readouterr().out.startswith("bpb: ")
+
+
+def test_tune_replays_the_models_own_conversations_asks_before_and_after_and_resumes(source, tmp_path):
+    rows = [{"q": f"Is it {n}?", "a": "Yes."} for n in range(50)]
+    chats, out = support.write_jsonl(tmp_path / "my chats.jsonl", rows), tmp_path / "run"
+    talker = reciting_checkpoint([[S.assistant_start, *b"Hi.", S.assistant_end]])
+    common.save_checkpoint(tmp_path / "talker", talker._replace(run=talker.run | {"stage": "sft"}))
+    env = {"RUN_DIR": str(out), "FROM": str(tmp_path / "talker"), "JAXCHAT_PYTHON": sys.executable}
+    env["SFT_FLAGS"] = "--fields prompt=q answer=a"
+
+    def tune(**more):
+        command = [support.ROOT / "run.sh", "tune", chats]
+        return subprocess.run(command, env=os.environ | env | more, capture_output=True, text=True).stderr
+
+    said = tune()
+    assert "before" in said and "reply:  Hi." in said and "answer: Yes." in said.partition("trained on, after")[2], said
+    [replay] = out.glob("replay-*.jsonl")
+    assert {row["messages"][1]["content"] for _, row in common.read_jsonl(replay)} == {"Hi."}
+    assert f"{replay.name}:x" in str(common.load_checkpoint(out / "sft").run["taught"]["data"])
+    assert "nothing to do" in tune() and "writing conversations" in said
+    base = shutil.copytree(source, tmp_path / "base")
+    common.write_json(base / "tokenizer_config.json", {})
+    assert "is a base model" in tune(FROM=str(base), RUN_DIR=str(tmp_path / "other"))

@@ -1,6 +1,7 @@
 """The chat page in Chromium, against servers that these tests start on 127.0.0.1."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -14,13 +15,24 @@ from test_serve import ask, connect
 
 import common
 
-REPLY = "<img src=x>"  # and then lines without end, if the length allows
+REPLY = "<img src=x>"
 expect.set_options(timeout=WAIT * 1000 / 4)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return support.make_model(reciting_checkpoint([[S.assistant_start, *REPLY.encode(), *b"\nA\n"]]))
+    return reciting(*REPLY.encode(), S.assistant_end)
+
+
+def reciting(*tokens):
+    return support.make_model(reciting_checkpoint([[S.assistant_start, *tokens]]))
+
+
+@pytest.fixture
+def endless(unopened):
+    """Its reply goes on in lines without end."""
+    unopened.model = reciting(*REPLY.encode(), *b"\nA\n")
+    return unopened.open()
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +52,7 @@ class Visit:
         self.questions, self.answers = page.locator(".user"), page.locator(".assistant")
 
     def start(self, *flags, **options):
-        flags = ("--temperature", 0, "--max-tokens", len(REPLY), *flags)
+        flags = ("--temperature", 0, "--max-tokens", len(REPLY) + 1, *flags)
         self.server = self.stack.enter_context(serving(self.model, *flags, **options))
         self.port = self.server.port
 
@@ -187,8 +199,8 @@ def test_after_a_double_click_on_send_there_is_one_reply_and_typing_goes_into_th
     expect(tab.answers).to_have_text([REPLY])
 
 
-def test_the_log_follows_a_reply_unless_scrolled_up_and_escape_stops_it(tab):
-    log = tab.page.get_by_role("main")
+def test_the_log_follows_a_reply_unless_scrolled_up_and_escape_stops_it(endless):
+    tab, log = endless, endless.page.get_by_role("main")
     tab.page.get_by_label("Length").fill("1000")
 
     def grow(count, lines):
@@ -214,7 +226,7 @@ def test_the_log_follows_a_reply_unless_scrolled_up_and_escape_stops_it(tab):
 
 def test_the_settings_reach_the_server_and_outlive_a_reload(tab):
     heat, length = tab.page.get_by_label("Temperature"), tab.page.get_by_label("Length")
-    assert (heat.get_attribute("placeholder"), length.get_attribute("placeholder")) == ("0.0", "11")
+    assert (heat.get_attribute("placeholder"), length.get_attribute("placeholder")) == ("0.0", "12")
     heat.fill("0.05")
     length.fill("4")
     tab.page.reload()
@@ -272,7 +284,8 @@ def test_a_question_is_answered_once_the_key_is_given(unopened):
     expect(tab.answers).to_have_text([REPLY])
 
 
-def test_the_servers_limit_shows_and_a_reply_that_it_cuts_says_so(tab):
+def test_the_servers_limit_shows_and_a_reply_that_it_cuts_says_so(endless):
+    tab = endless
     tab.page.get_by_label("Length, up to 1024").fill("5000")
     tab.ask("a")
     expect(tab.page.get_by_text("cut at the server's limit of 1024 tokens")).to_have_count(1)
@@ -313,3 +326,77 @@ def test_every_control_is_large_enough_to_touch_and_fits_a_phone(tab):
     assert all(box["x"] + box["width"] <= 320 and box["y"] + box["height"] <= 500 for box in boxes)
     tab.page.set_viewport_size({"width": 360, "height": 330})  # as with the keyboard open
     assert tab.page.get_by_role("main").bounding_box()["height"] > 100
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_the_mode_follows_the_model_that_is_served(unopened, reloads):
+    tab, mode = unopened, unopened.page.get_by_label("Continue text")
+    tab.start("--raw", stage="pretrain")
+    tab.page.goto(f"http://127.0.0.1:{tab.port}")
+    tab.ask("an <im")
+    expect(mode).to_be_checked()
+    tab.stack.close()
+    tab.start("--port", tab.port, stage="sft")
+    if reloads:
+        tab.page.reload()
+    tab.ask("a")
+    expect(tab.answers.last).to_have_text(REPLY)
+    expect(mode).not_to_be_checked()
+    mode.check()  # the user's own choice stands, for that model
+    with tab.page.expect_response("**/v1/models"):
+        tab.page.reload()
+    tab.ask("an <img s")
+    expect(tab.answers.last).to_have_text("rc=x>")
+
+
+def test_a_cut_reply_can_be_retried_and_is_not_sent_to_the_model(tab):
+    length = tab.page.get_by_label("Length")
+    length.fill("4")
+    tab.ask("first")
+    tab.ask("second")
+    expect(tab.page.get_by_text("cut at the length limit, so the model no longer sees")).to_have_count(1)
+    length.fill("")
+    with tab.page.expect_request("**/completions") as sent:
+        tab.button("Retry").click()
+    assert [message["content"] for message in sent.value.post_data_json["messages"]] == ["second"]
+    expect(tab.answers).to_have_text(["<img", REPLY])
+    expect(tab.button("Retry")).to_be_hidden()
+
+
+def test_an_empty_reply_says_so(unopened):
+    unopened.model = reciting(S.assistant_end)
+    unopened.open().ask("a")
+    expect(unopened.page.get_by_text("The model's reply is empty. Retry asks again.")).to_be_visible()
+    expect(unopened.button("Retry")).to_be_visible()
+
+
+def test_a_long_reply_neither_saves_nor_redraws_the_chat_at_each_token(tab):
+    counting = """() => {
+        window.counts = {saves: 0, layouts: 0};
+        const storage = new Proxy({}, {set: () => ++counts.saves});
+        Object.defineProperty(window, "sessionStorage", {value: storage});
+        const {get} = Object.getOwnPropertyDescriptor(Element.prototype, "scrollHeight");
+        Object.defineProperty(log, "scrollHeight", {get: () => (counts.layouts++, get.call(log))});
+    }"""
+    events = [{"delta": {"content": "word "}, "finish_reason": None}] * 1000
+    events.append({"delta": {"content": "end"}, "finish_reason": "stop"})
+    body = "".join(f"data: {json.dumps({'choices': [event]})}\n\n" for event in events) + "data: [DONE]\n\n"
+    tab.page.route("**/completions", lambda route: route.fulfill(body=body))
+    tab.page.evaluate(counting)
+    tab.ask("a")
+    expect(tab.answers).to_have_text("word " * 1000 + "end")
+    counts = tab.page.evaluate("counts")
+    assert counts["saves"] == 0 and 0 < counts["layouts"] < 100
+    assert tab.page.evaluate("() => (onpagehide(), counts.saves)") == 1
+
+
+def test_sideways_and_after_a_resize_the_settings_can_be_reached_and_the_log_keeps_its_end(tab):
+    tab.page.get_by_label("Continue text").check()  # so that long messages need not fit together
+    for digit in "012345":
+        tab.ask(f"{digit} is one of the messages that wrap on a phone")
+    for width, height in (844, 390), (320, 640), (640, 200), (360, 330):
+        tab.page.set_viewport_size({"width": width, "height": height})
+        tab.page.wait_for_function("log.scrollTop > 0 && log.scrollHeight - log.clientHeight - log.scrollTop < 2")
+        for name in "Temperature", "Length", "Continue text":
+            tab.page.get_by_label(name).scroll_into_view_if_needed()
+            expect(tab.page.get_by_label(name)).to_be_in_viewport(ratio=0.9)

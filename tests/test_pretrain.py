@@ -104,7 +104,7 @@ def test_samples_start_from_the_models_own_language():
     model = support.make_model(support.random_checkpoint())
 
     def first_sample(text):
-        return common.samples(model, [[common.Example(model.tokenizer.encode_to_array(text)[1:])]])[0]
+        return common.samples(model, [[common.Example(model.tokenizer.encode_to_array(text)[1:])]])["samples"][0]
 
     assert first_sample("बिल्ली घर में है").startswith("िल्ली घर में")  # the row starts within a character
     assert first_sample("A cat is in the house").startswith("The capital of France")

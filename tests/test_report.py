@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import jax
+import preview
 import pytest
 import report
 import support
@@ -57,11 +58,30 @@ def test_the_report_of_an_unfinished_run(run_dir, no_plots, monkeypatch):
     text = card(run_dir)
     assert "Tokenizer: 320 tokens" in text and "depth 1, width 32" in text and "1 x cpu" in text
     bpb = support.read_metrics(run_dir / "base")[-1]["val_bpb"]
-    assert f"| base | 6 | {bpb:.4f} | 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
-    assert "| pass@1 before | pass@1 after |" in text and "| 0.1250 | 0.7500 |" in text
+    assert "| base | 6 | 6 | 3,072 |" in text and "| rl | 2 (unfinished) |" in text
+    assert f" {bpb:.4f} | Held-out text |" in text and "| rl | pass@1 | 0.1250 | 0.7500 |" in text
     assert "CORE was not run" in text and f"--from {run_dir}/base --tasks core" in text
     assert "pip install matplotlib" in text
-    assert "\n\n    '```\\n# Title <script>\\x1b[2J\\n````'\n" in (run_dir / "report.md").read_text()
+    assert "- rl: `'''\\n# Title <script>\\x1b[2J\\n''''`\n" in text
+
+
+def test_the_same_questions_stand_side_by_side_and_a_sentence_is_cut_into_tokens(run_dir, no_plots):
+    replies = ["It is 5842.", "a | b", "", "35", "Paris"]
+    support.write_jsonl(run_dir / "rl/metrics.jsonl", [{"step": 1, "replies": replies}])
+    text = card(run_dir)
+    rows = [line for line in text.splitlines() if line.startswith(tuple(f"| {asked}" for asked in preview.QUESTIONS))]
+    assert "| Question | Right | base | rl |" in text and all("| **wrong:** `" in row for row in rows)  # by `base`
+    shown = "`It is 5842.`", r"**wrong:** `a \| b`", "**wrong:** `(nothing)`", "**wrong:** `35`", "`Paris`"
+    assert all(row.endswith(f"` | {reply} |") for row, reply in zip(rows, shown, strict=True))
+    pieces = re.findall("`([^`]+)`", next(line for line in text.splitlines() if "Tokenizer" in line))
+    assert len(pieces) > 8 and "".join(pieces) == "The people of the world want 42 strawberries."
+
+
+def test_every_task_has_its_meaning_and_its_chance():
+    names = {*core_eval.BASELINES, *common.task_names(), "heldout", "bpb"} - {"smoltalk"}
+    table, _, _, meanings = report._score_card({"sft": dict.fromkeys(names, result(0.5))})
+    assert {line[2:].split(":")[0] for line in meanings.splitlines()} > names | {"CORE", "Bits per byte", "pass@k"}
+    assert re.search(r"\| boolq .*\| 0.62 ", table)
 
 
 def test_a_folder_with_only_tokens_has_a_report_and_an_empty_one_has_none(tiny_tokens, tmp_path):
@@ -71,9 +91,13 @@ def test_a_folder_with_only_tokens_has_a_report_and_an_empty_one_has_none(tiny_t
     assert "No step has been logged yet." in card(tmp_path)
 
 
-def test_the_report_has_plots(run_dir):
-    pytest.importorskip("matplotlib")
+def test_the_plots_start_at_step_0_and_show_chance_and_the_rate(run_dir, monkeypatch):
+    figure = report.new_figure()
+    monkeypatch.setattr(report, "new_figure", lambda **_: figure)
     assert "](report.png)" in card(run_dir)
+    loss, _, rate, _, passes, _ = ([line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes)
+    assert passes == [[[0, 0.125], [2, 0.75]]] and [step for step, _ in rate[0]] == [*range(6)]
+    assert loss[0][0] == pytest.approx([0, loss[1][0][1]], abs=0.01)  # a fresh model guesses
     assert (run_dir / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -107,8 +131,8 @@ def test_the_report_is_of_the_model_that_the_stage_hands_on(run_dir, no_plots):
     store_scores(base, {"identity": result(0.25)}, base / "step_000004")
     store_scores(base, {"identity": result(0.75)}, base / "step_000006")
     text = card(run_dir)
-    assert "| Step handed on |" in text and "| base | 6 | 3.3500 | 4 |" in text
-    assert "**In base, validation was best at step 4.**" in text and "Samples from base, step 4" in text
+    assert "| Step handed on |" in text and "| base | 6 | 4 |" in text and "| 3.3500 |" in text
+    assert "**In base, validation was best at step 4.**" in text and "- base: `at 4`" in text
     assert "| identity | 0.2500" in text
 
 
@@ -136,6 +160,7 @@ def test_only_a_fall_beyond_the_noise_is_marked():
     text = "\n".join(report._score_card({"sft": scores(0.826, 0.8, 0.3), "rl": scores(0.0, 0.77, 0.8)}))
     assert "**a fell from 0.826 after sft to 0.000 after rl" in text and text.count("fell") == 1
     assert "0.8000 (0.763 to 0.833)" in text
+    assert "fell" not in str(report._score_card({"sft": scores(1, 1, 1), "rl": scores(1, 0.982, 0.96)}))
 
 
 def test_gpt2s_columns_are_the_published_ones_and_stand_only_beside_the_published_bundle(shared):

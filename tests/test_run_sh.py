@@ -78,7 +78,7 @@ def test_a_preset_runs_on_what_prepare_fetched(preset, shards, tmp_path):
     assert "To carry on" in done.stdout and "keep_bpb" in done.stderr
     assert ("cached against full logits" in done.stdout) == (preset != "laptop")
     report = (tmp_path / "my run" / "report.md").read_text()
-    assert "hellaswag" in report and "gsm8k" in report and "pass@1 after" in report
+    assert "hellaswag" in report and "gsm8k" in report and "| pass@1 " in report
 
 
 def test_a_trial_takes_one_shard_and_a_few_steps_prints_the_hours_and_leaves_nothing(tmp_path):

@@ -233,14 +233,8 @@ def compile_ahead(config: Config, devices: Devices, layout: common.Layout, pause
     compiled(common.row_log_probs, *model, common.Batch(*batch))
     cache = compiled(common.prefill, *model, rows(devices.bucket(1)))
     noise, settings = (rows(size, dtype="float32") for size in (common.BURST, 3))
-    compiled(
-        common.decode,
-        *model,
-        cache,
-        common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings),
-        None,
-        pauses=pauses,
-    )
+    burst = common.Burst(rows(), rows(), rows(), rows(common.BURST), noise, settings)
+    compiled(common.decode, *model, cache, burst, None, pauses=pauses)
 
 
 class _Shards:

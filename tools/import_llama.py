@@ -69,13 +69,13 @@ def turned(config: Config, name: str, matrix: np.ndarray) -> np.ndarray:
 def _config(theirs: dict) -> Config:
     rotary = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
     kind, heads = rotary.get("rope_type", rotary.get("type", "default")), theirs.get("num_attention_heads", 1)
+    width = theirs.get("hidden_size", 0)
     misfits = {
         f"the architecture {theirs.get('model_type')}, and not llama": theirs.get("model_type") != "llama",
         f"the activation {theirs.get('hidden_act')}": theirs.get("hidden_act", "silu") != "silu",
         "biases": theirs.get("attention_bias") or theirs.get("mlp_bias"),
         f"a scaled rotary embedding ({kind})": kind != "default",
-        "heads that do not add up to its width": (theirs.get("head_dim") or 0) * heads
-        not in (0, theirs.get("hidden_size")),
+        "heads that do not add up to its width": theirs.get("head_dim") not in (None, width / heads),
         "quantized weights": theirs.get("quantization_config"),
     }
     for misfit in filter(misfits.get, misfits):
@@ -83,7 +83,7 @@ def _config(theirs: dict) -> Config:
     theirs = {"num_key_value_heads": heads, "rope_theta": 10_000, "rms_norm_eps": 1e-6} | theirs | rotary
     off = dict.fromkeys("value_embeddings smear backout x0 qk_norm embedding_norm".split(), False)
     given: dict = {ours: theirs[name] for ours, name in SETTINGS.items()} | off
-    ratio = theirs["intermediate_size"] / theirs["hidden_size"]
+    ratio = theirs["intermediate_size"] / width
     # It was trained by AdamW, and on a CPU Muon would take longer than a small step's gradients.
     return Config(**given, window_pattern="L", mlp_ratio=ratio, soft_cap=0.0, gated_mlp=True, optimizer="adamw")
 
@@ -128,18 +128,13 @@ def _tokenizer(folder: Path, settings: dict) -> Tokenizer:
     pattern = steps["Split"]["pattern"]["Regex"] if "Split" in steps else pattern
     special = {token["content"]: token["id"] for token in stored["added_tokens"]}
     byte_of = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
-    pieces = {
-        token: text.translate(byte_of).encode("latin-1", "replace") for text, token in stored["model"]["vocab"].items()
-    }
+    vocabulary = stored["model"]["vocab"].items()
+    pieces = {token: text.translate(byte_of).encode("latin-1", "replace") for text, token in vocabulary}
     pieces |= {token: name.encode() for name, token in special.items()}
 
     # Ours have nine parts to play. Those that it has no token for go to special tokens that its format does not use.
     about = common.read_json(folder / "tokenizer_config.json")
-    marks = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in about.items()
-        if key.endswith("s_token")
-    }
+    marks = {key: x["content"] if isinstance(x, dict) else x for key, x in about.items() if key.endswith("s_token")}
     path = folder / "chat_template.jinja"
     template = path.read_text("utf-8") if path.exists() else about.get("chat_template") or ""
     render = _renderer(template, marks)
@@ -147,11 +142,8 @@ def _tokenizer(folder: Path, settings: dict) -> Tokenizer:
     if template:
         cast["assistant_end"] = special[marks["eos_token"]]
     cast |= {part: special[name] for part in common.Special._fields if (name := f"<|{part}|>") in special}
-    spare = [
-        token
-        for name, token in special.items()
-        if token not in cast.values() and name not in render(_chat("a", "b", "c"))
-    ]
+    sample = render(_chat("a", "b", "c"))
+    spare = [token for name, token in special.items() if token not in cast.values() and name not in sample]
     if len(cast) + len(spare) < 9:
         raise ValueError("its tokenizer has fewer than nine special tokens")
     parts = [cast[part] if part in cast else spare.pop() for part in common.Special._fields]
@@ -211,7 +203,8 @@ def _with_format(plain: Tokenizer, theirs: Any, render: Callable) -> Tokenizer:
 def _fetch(name: str, *patterns: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read at import
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # these are read at import
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = str(not sys.stderr.isatty())
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))

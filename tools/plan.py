@@ -6,13 +6,10 @@ python pretrain.py --depth 24 --target-param-data-ratio 8 --dry-run --target v6e
 import argparse
 import json
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import common
 import pretrain
@@ -98,7 +95,6 @@ def parse_args(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-@common.stage
 def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     if args.preset_in:

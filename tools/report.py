@@ -16,7 +16,7 @@ from core_eval import BASELINES, CORE_TASKS, Result, core_score, means, read_sco
 
 _MEANINGS = """\
 Bits per byte: how many bits the model needs for a byte of text, or in a chat stage of a reply. Lower is better
-pass@k: the chance that one of k sampled replies is right. Sampling makes pass@1 lower than a score of likeliest replies
+pass@k: the chance that one of k sampled replies is right. So pass@1 is not the score of the likeliest replies
 bpb: bits per byte, on the text that tok.py held out
 CORE: the mean of 22 tasks for a base model, on a scale from 0 for guessing to 1
 ChatCORE: the same, of five tasks for a chat model
@@ -177,7 +177,7 @@ class _Stage:
         sources = ", ".join(Path(name).name for name in flags["val_data"] or flags["data"])
         sampled = f"up to {flags['eval_examples']} questions, sampled at temperature {flags['temperature']}"
         figures = {
-            "val_bpb": ("Bits per byte", f"Held-out {'text' if self.name == 'base' else 'replies'} of {sources}"),
+            "val_bpb": ("Bits per byte", "Held-out text" if self.name == "base" else f"Held-out replies of {sources}"),
             "pass@1": ("pass@1", f"Held-out {sources}: {sampled}"),
             "keep_bpb": ("Bits per byte", "Held-out replies of what is replayed, so that it is not forgotten"),
         }
@@ -185,7 +185,8 @@ class _Stage:
         for key, (figure, data) in figures.items():
             if (after := self.latest(key)) is not None:
                 before = f"{self.metrics[key][0]:.4f}" if 0 in self.metrics[key] else ""
-                rows.append({"Stage": self.name, "Figure": figure, "Before": before, "After": f"{after:.4f}", "On": data})
+                row = {"Stage": self.name, "Figure": figure, "Before": before, "After": f"{after:.4f}"}
+                rows.append(row | {"Measured on": data})
         return rows
 
     def cost(self) -> dict:
@@ -203,7 +204,6 @@ class _Stage:
 
 
 def _replies(stages: list[_Stage]) -> str:
-    """A reply is marked as wrong if it lacks the right words."""
     rows = []
     for at, (question, right) in enumerate(common.load_tool("preview", "--report").QUESTIONS.items()):
         row = {"Question": question, "Right": right}
@@ -224,7 +224,7 @@ _AXES = {
 
 
 def _plots(run: Path, stages: list[_Stage]) -> str:
-    """A row for each stage, since their data and lengths differ. Losses span decades, so their axes are logarithmic."""
+    """A row for each stage, since their data and lengths differ."""
     if not (stages := [stage for stage in stages if stage.metrics["step"]]):
         return "No step has been logged yet."
     if not (figure := new_figure(figsize=(11, 2.4 * len(stages)))):
@@ -237,14 +237,14 @@ def _plots(run: Path, stages: list[_Stage]) -> str:
             steps = [step - (not is_held_out) for step in series]  # a step's loss is of the model before its update
             axes.plot(steps, list(series.values()), "o-" if is_held_out else "-", linewidth=1, markersize=3)
             axes.set(title=f"{stage.name}: {_AXES[key]}", xlabel="step", xlim=(0, None))
-            if key in ("loss", "val_bpb"):
-                axes.set_yscale("log", base=2)
-                axes.yaxis.set_major_formatter("{x:.2g}")
+            if key in ("loss", "val_bpb") and stage.name != "base":  # a chat stage's span decades
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:g}")
             else:
                 axes.set_ylim(min([0, *series.values()]))
             if key == "loss" and stage.config:
                 axes.axhline(math.log(stage.config.vocab_size), color="grey", linestyle=":", label="chance")
-                axes.legend(loc="upper right")
+                axes.legend(loc="lower left")
     figure.savefig(run / "report.png")
     return "![Each stage's loss or reward, held-out figure and learning rate, by step](report.png)"
 
@@ -287,7 +287,8 @@ def main(argv: common.Words) -> None:
         "# Report card",
         "\n".join(facts),
         "## The same questions after each stage",
-        "Each reply is the likeliest one, shown without its calculator calls. `base` is the model after pretraining.",
+        "`base` is the model after pretraining. Each reply is the likeliest one, without its calculator calls, and is "
+        "marked if it lacks the right words. The presets teach the first four kinds of question.",
         _replies(stages),
         "## What each stage changed",
         "Each row has data of its own, so compare a figure only with the one beside it.",

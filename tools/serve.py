@@ -34,7 +34,6 @@ try:
 except ImportError:
     sys.exit("error: --serve needs Starlette and uvicorn; run: pip install starlette uvicorn")
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import chat
 import common
 from chat import Prompt, Row
@@ -123,11 +122,8 @@ def _answer_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
     spans = re.split(r"\[calculator: ([^\[\]]{0,500}) = ([^\[\] ]+)\] ?", chat.composed(text))
     parts = zip(itertools.cycle(["text", "python", "python_output"]), spans)
     content = [{"type": kind, "text": span} for kind, span in parts if (kind, span) != ("python_output", "error")]
-    return (
-        tokenizer.render([{"role": "assistant", "content": content}])
-        .tokens[1 + len(tokenizer.chat["reply"]) :]
-        .tolist()
-    )
+    tokens = tokenizer.render([{"role": "assistant", "content": content}]).tokens
+    return tokens[1 + len(tokenizer.chat["reply"]) :].tolist()
 
 
 def _read_prompt(tokenizer: Tokenizer, prompt: Any, echo: bool, is_scored: bool) -> Prompt:
@@ -319,9 +315,8 @@ def _error(error: Exception) -> tuple[dict, int]:
     if status == 500:
         traceback.print_exception(error)
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {
-        "error": {"message": getattr(error, "detail", str(error)), "type": kind, "param": None, "code": None}
-    }, status
+    message = getattr(error, "detail", str(error))
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
 
 
 def _event(record: dict) -> str:
@@ -535,7 +530,6 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     return args
 
 
-@common.stage
 def main(argv: Sequence[str]) -> None:
     args = parse_args(argv)
     if not _PAGE.exists():
@@ -551,7 +545,3 @@ def main(argv: Sequence[str]) -> None:
         url = f"http://{args.host}:{listener.getsockname()[1]}"
         log(f"Chat at {url}, or point an OpenAI client at {url}/v1. Ctrl-C stops the server.")
         server.run([listener])
-
-
-if __name__ == "__main__":
-    common.run_script(main)

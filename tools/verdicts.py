@@ -7,7 +7,6 @@ at once. They share its 5% chance of error (Bonferroni), so all of them together
 import argparse
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import exp, isnan, log, nan, ndarray, polyfit, sqrt
-from report import markdown_table
+from report import markdown_table, new_figure
 from scipy import optimize, special
 
 import common
@@ -165,12 +164,8 @@ def cells(row: Row) -> Row:
 
 
 def plot(sides: dict, path: Path) -> str:
-    os.environ.pop("MPLBACKEND", None)  # a notebook's, which may not be installed here
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
+    if not (figure := new_figure()):
         return "For a plot, run `pip install matplotlib` and then the same command."
-    figure = Figure(layout="constrained")
     axes = figure.add_subplot(xlabel="bits per byte, less the base's: each seed, and the interval")
     axes.axvline(0, color="black")
     for name, rows in sides.items():

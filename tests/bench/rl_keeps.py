@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 RUN_SH = Path(__file__).resolve().parents[2] / "run.sh"
 NARROW = "--data long-stories:4000"
+# No reward holds short stories then, so they are replayed most.
+MORE_STORIES = "--keep taught stories:2500 arithmetic:400 spelling:250 counting:700 identity:300 --keep-rows 64"
 
 
 class Setting(NamedTuple):
@@ -28,7 +30,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     "demo": Setting("", 2, 0.03, 0.3, None),
     "narrow": Setting(f"{NARROW} --keep-rows 0", 1, 1.0, 0.0, True),
-    "narrow-kept": Setting(f"{NARROW} --keep-rows 64", 1, 0.05, 0.0, False),  # no reward holds short stories now
+    "narrow-kept": Setting(f"{NARROW} {MORE_STORIES}", 1, 0.05, 0.0, False),
 }
 
 

@@ -1,10 +1,11 @@
 """Show that RL learns from its rewards, and not from sampling alone.
 
     python tests/bench/rl_learns.py runs/demo/sft
+    python tests/bench/rl_learns.py runs/tune/sft sums [SEED ...]
 
-There are two lessons: right answers to long stories, and the manual's reward for using the calculator. It exits with
-status 1 unless held-out pass@1 rises by 10 points in each of three seeds, and in none of them when each question's
-rewards are shuffled among its replies.
+The demo has two lessons: right answers to long stories, and the manual's reward for using the calculator. A pretrained
+model has one: small sums in its head, in a short reply. It exits with status 1 unless held-out pass@1 rises by 10
+points in each of three seeds, and in none of them when each question's rewards are shuffled among its replies.
 """
 
 import contextlib
@@ -42,6 +43,13 @@ def calculator_flags(folder):
     return ["--data", str(prompts), "--val-data", str(held), "--reward", f"{folder}/rewards.py:uses_calculator"]
 
 
+def sums_flags(folder):
+    rows = [{"question": f"What is {a} plus {b}?", "answer": a + b} for a in range(2, 20) for b in range(2, 20)]
+    sums, held = (support.write_jsonl(folder / name, rows[::by]) for name, by in (("sums.jsonl", 1), ("held.jsonl", 7)))
+    brief = "--num-iterations 12 --examples-per-step 8 --num-samples 4 --max-new-tokens 16 --init-lr-frac 0.1"
+    return ["--data", str(sums), "--val-data", str(held), *brief.split()]
+
+
 def before_and_after(parent, lesson, seed, shuffled):
     rng, training_rows = random.Random(seed), rl.training_rows
 
@@ -50,16 +58,18 @@ def before_and_after(parent, lesson, seed, shuffled):
         return training_rows(mixed if shuffled else groups, replayed)
 
     with tempfile.TemporaryDirectory() as out, mock.patch.object(rl, "training_rows", rows):
-        flags = calculator_flags(Path(out)) if lesson == "calculator" else ["--data", lesson]
+        makers = {"calculator": calculator_flags, "sums": sums_flags}
+        flags = makers[lesson](Path(out)) if lesson in makers else ["--data", lesson]
         with contextlib.redirect_stderr(io.StringIO()):
             rl.main(["--from", parent, "--out", out, "--seed", str(seed), *RECIPE, *flags])
         lines = support.read_metrics(Path(out))
     return lines[0]["initial_pass@1"], lines[-1]["pass@1"]
 
 
-def main(parent):
+def main(parent, lesson=None, *seeds):
     as_expected = True
-    for lesson, shuffled, seed in itertools.product(("calculator", "long-stories"), (False, True), range(3)):
+    lessons = [lesson] if lesson else ["calculator", "long-stories"]
+    for lesson, seed, shuffled in itertools.product(lessons, map(int, seeds or "012"), (False, True)):
         before, after = before_and_after(parent, lesson, seed, shuffled)
         rewards = "shuffled" if shuffled else "true"
         print(f"{lesson}, {rewards} rewards, seed {seed}: {before:.3f} -> {after:.3f}", flush=True)
@@ -68,4 +78,4 @@ def main(parent):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
