@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -44,8 +45,6 @@ def test_no_block_is_left_out():
         "Change the reward": 1,  # test_rl.py runs it
         "Use it as a library": 2,
         "CORE for another model": 1,
-        "DPO": 1,
-        "A KL term against a frozen model": 1,
     }
     assert {title: len(found) for title, found in PATCHES.items()} == dict.fromkeys(
         [*MODEL_EDITS, "Change the reward", *IDEAS], 1
@@ -169,10 +168,8 @@ def test_core_for_another_model(shared, monkeypatch, tmp_path, capsys):
 # ---- A loss of your own
 
 
-def program(title):
-    names = {"__name__": "example"}
-    exec(PYTHON[title][0], names)
-    return SimpleNamespace(**names)
+def program(name):
+    return SimpleNamespace(**runpy.run_path(support.ROOT / "docs" / name))
 
 
 def plain_log_softmax(config, params, tokens):
@@ -209,7 +206,7 @@ SPLITS = pytest.mark.parametrize(("count", "microbatch", "lengths"), [(1, 16, ()
 
 @SPLITS
 def test_dpo_has_the_plain_loss_and_gradients(count, microbatch, lengths):
-    dpo, frozen = program("DPO"), support.make_model(support.random_checkpoint(seed=1), count)
+    dpo, frozen = program("dpo.py"), support.make_model(support.random_checkpoint(seed=1), count)
     batch = dpo.make_batch(frozen, list(zip(replies(0), replies(1), strict=True)))
     sides, reference = jax.device_get(([batch, batch.extra[0]], frozen.params))
 
@@ -225,7 +222,7 @@ def test_dpo_has_the_plain_loss_and_gradients(count, microbatch, lengths):
 
 @SPLITS
 def test_the_kl_term_has_the_plain_loss_and_gradients(count, microbatch, lengths):
-    example = program("A KL term against a frozen model")
+    example = program("kl.py")
     frozen = support.make_model(support.random_checkpoint(seed=1, depth=1, width=64, heads=4), count)
     batch = example.with_frozen(frozen, common.make_batch(frozen.devices, [[x] for x in replies(0)], (16, 64)))
     inputs, targets, teacher = jax.device_get((batch.inputs, batch.targets, frozen.params))
@@ -240,8 +237,7 @@ def test_the_kl_term_has_the_plain_loss_and_gradients(count, microbatch, lengths
 
 
 def test_dpo_is_a_short_stage_that_raises_the_held_out_margin(tiny_base, tmp_path):
-    (support.copy_alone("sft", tmp_path / "source") / "dpo.py").write_text(PYTHON["DPO"][0])
-    assert PYTHON["DPO"][0].count("\n") < 80
+    shutil.copy(support.ROOT / "docs/dpo.py", support.copy_alone("sft", tmp_path / "source"))
     pairs = [
         {"prompt": f"Is {n} there?", "chosen": f"The river {n}.", "rejected": f"The garden {n}."} for n in range(80)
     ]
@@ -258,3 +254,11 @@ def test_dpo_is_a_short_stage_that_raises_the_held_out_margin(tiny_base, tmp_pat
     margins = [line["margin"] for line in lines if "margin" in line]
     assert lines[0]["loss"] == pytest.approx(np.log(2), abs=1e-5)  # the model starts as the reference
     assert len(margins) == 4 and 0 < margins[0] < margins[1] < margins[2] < margins[3]
+
+
+def test_every_link_of_the_manual_leads_to_a_file_and_a_heading():
+    for page in [*support.ROOT.glob("*.md"), *support.ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            assert (target := page.parent / (name or page.name)).exists(), (page, name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page

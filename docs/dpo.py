@@ -1,23 +1,6 @@
-# A loss of your own
+"""Direct preference optimization (arXiv 2305.18290), as a whole stage. Copy it beside common.py.
 
-`compile_train_step(..., loss=f, extra=batch.extra)` minimises any function, and still accumulates over microbatches, shards and
-skips padding. Nothing in `common.py` needs an edit.
-
-| Part | Rule |
-|---|---|
-| `f(config, devices, params, batch)` | Gets one microbatch. Returns its share of the loss, and a dictionary of shares of values to log. Shares are added up, so take sums and no means |
-| `batch.weights` | Already divided by the step's count of targets. A row is cut after its last weight, and one with none may be skipped |
-| `batch.extra` | Any pytree of arrays, each (B,) or (B, T, ...), placed by `split_rows`. A `Batch` in it is kept up to its own last weight. Rows that fill up a microbatch hold zeros |
-| `target_log_probs(config, devices, params, batch)` | Each target's log-probability, (B, T), for use inside a loss |
-| `log_probs(model, batch)` | The same, compiled, for a frozen model or a score |
-
-## DPO
-
-This is a whole stage, with resuming, snapshots and several hosts. Save it beside `common.py` as `dpo.py`. Each line of its file is
-`{"prompt": ..., "chosen": ..., "rejected": ...}`.
-
-```python
-"""Direct preference optimization (arXiv 2305.18290).
+Each line of its file is {"prompt": ..., "chosen": ..., "rejected": ...}.
 
 python dpo.py --from runs/demo/sft --data pairs.jsonl --out runs/mine/dpo
 """
@@ -93,40 +76,3 @@ def main(argv):
 
 if __name__ == "__main__":
     common.run_script(main)
-```
-
-## A KL term against a frozen model
-
-This holds a model near another, or distils that one. The frozen model may have any size, but must share the tokenizer. Its hidden
-states go along as `extra`, since its logits would take V numbers a token.
-
-```python
-import jax
-
-import common
-
-
-@common.row_program
-def hidden_states(config, devices, params, tokens):
-    return common.forward(config, devices, params, tokens)[0]
-
-
-def with_frozen(frozen, batch):
-    return batch._replace(extra=hidden_states(frozen.config, frozen.devices, frozen.params, batch.inputs))
-
-
-def kl_loss(frozen, strength):
-    frozen_head = common.to_host(frozen.params["lm_head"])
-
-    def loss(config, devices, params, batch):
-        scores = common.logits(config, params["lm_head"], common.forward(config, devices, params, batch.inputs)[0])
-        theirs = jax.nn.log_softmax(common.logits(frozen.config, frozen_head, batch.extra))
-        kl = (jax.numpy.exp(theirs) * (theirs - jax.nn.log_softmax(scores))).sum(axis=-1)
-        losses = common.cross_entropy(scores, batch.targets) + strength * kl
-        return (losses * batch.weights).sum(), {"kl": (kl * batch.weights).sum()}
-
-    return loss
-```
-
-In a stage, give `compile_train_step` the arguments `loss=kl_loss(frozen, 0.5)` and the `extra` of any one batch, and train on
-`with_frozen(frozen, batch)`. This loss makes all of a microbatch's logits at once, so a large model may need a lower `--device-batch-size`.
