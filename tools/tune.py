@@ -41,9 +41,9 @@ def own_conversations(model: common.Model, length: int, seed: int) -> Conversati
     prompts = list(map(tokenizer.prompt, asked))
     replies = generate(model, prompts, Sampling(max(16, length - max(map(len, prompts))), temperature=0))
     for turns, [(tokens, sampled)] in zip(asked, replies, strict=True):
-        whole = r"(?s).*\S" if tokens[-1] in tokenizer.special.ends else r"(?s).*\D[.?!](?=\s)"
-        # Without its calculator calls, a reply would teach guessing.
-        if all(sampled) and (found := re.match(whole, tokenizer.spoken(tokens))):
+        whole = r".*\S" if tokens[-1] in tokenizer.special.ends else r".*\D[.?!](?=\s)"
+        # Talk of itself is mostly refusals, which would vie with the user's answers. Calculator calls would be lost.
+        if all(sampled) and (found := re.match(rf"(?s)(?!I\b|As an? ){whole}", tokenizer.spoken(tokens))):
             rows.append(Conversation([*turns, {"role": "assistant", "content": found[0]}]))
     return rows
 
@@ -94,7 +94,7 @@ def main(argv: common.Words) -> None:
     passes = max(2, math.ceil(_LEAST_ROWS / len(rows)))
     repeats = round(passes * len(rows) / 2 / replay.read_text().count("\n")) or 1
     flags = "--from", folder, "--out", out / "sft", "--data", f"{chats}:x{passes}", f"{replay}:x{repeats}"
-    recipe = "--num-epochs 1 --examples-per-step 16 --eval-every 0 --eval-tokens 8192" + " --remat" * (longest > 1024)
+    recipe = "--num-epochs 1 --examples-per-step 16 --eval-every 0 --eval-tokens 8192" + " --remat" * (longest > 512)
     command = sft.__file__, *flags, f"--val-data={chats}:heldout", *recipe.split(), *rest
     os.execv(sys.executable, [sys.executable, *map(str, command)])  # which frees all that this has held
 

@@ -2,7 +2,7 @@
 
     python tests/bench/tune.py OUT [SEED ...]
 
-A seed takes about ten minutes on two cores. It exits with status 1 unless each answers 7 of 8 questions in wordings
+A seed takes about eight minutes on two cores. It exits with status 1 unless each answers 7 of 8 questions in wordings
 that it never saw, keeps three quarters of the general answers that it knew, and ends its replies.
 """
 
@@ -23,7 +23,7 @@ from own import ASKING, DESK, GREETINGS
 
 import common
 
-# For the first eight topics. None shares its frame, or its whole wish, with a question that is trained on.
+# Two sets, for the first eight topics. None shares its frame, or its whole wish, with a question that is trained on.
 NEW_WORDINGS = (
     "I can't remember my password any more",
     "This thing is broken, so I'd like you to give back what I paid",
@@ -33,6 +33,15 @@ NEW_WORDINGS = (
     "My accountant is asking for last month's invoice",
     "I've moved house, and you still have the old address",
     "A friend gave me a promo code. What now?",
+    # These played no part in choosing the recipe.
+    "The site says my password is wrong, and I'm locked out",
+    "Is it possible to be paid back for this order?",
+    "Where has my parcel got to?",
+    "I no longer want an account with you",
+    "Put me through to one of your staff, please",
+    "Could you send me a copy of the invoice?",
+    "The delivery address on my order is wrong",
+    "I've got a coupon but don't see where it goes",
 )
 GENERAL = {
     "What is the capital of France?": "paris",
@@ -71,14 +80,14 @@ def write_chats(path):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def answers(folder):
-    """Each question's greedy reply, and whether it ended."""
+def answers(folder, limit):
+    """The first 64 tokens of each question's greedy reply, and whether it ended."""
     model, questions = common.load_model(folder), [*NEW_WORDINGS, *GENERAL]
     tokenizer = model.tokenizer
     prompts = [tokenizer.prompt([{"role": "user", "content": question}]) for question in questions]
-    replies = [reply.tokens for [reply] in common.generate(model, prompts, common.Sampling(64, temperature=0))]
+    replies = [reply.tokens for [reply] in common.generate(model, prompts, common.Sampling(limit, temperature=0))]
     pairs = zip(questions, replies, strict=True)
-    return {question: (tokenizer.spoken(tokens), tokens[-1] in tokenizer.special.ends) for question, tokens in pairs}
+    return {question: (tokenizer.spoken(tokens[:64]), tokens[-1] in tokenizer.special.ends) for question, tokens in pairs}
 
 
 def known(replies):
@@ -96,15 +105,16 @@ def main(out, seeds):
         with (out / f"seed-{seed}.log").open("a") as log:
             subprocess.run([ROOT / "run.sh", "tune", out / "chats.jsonl"], env=env, stdout=log, stderr=log, check=True)
         minutes, peak = (time.monotonic() - began) / 60, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        knew, replies = knew or known(answers(folder / "pretrained")), answers(folder / "sft")
+        knew, replies = knew or known(answers(folder / "pretrained", 64)), answers(folder / "sft", 256)
         (out / f"seed-{seed}.json").write_text(json.dumps(replies, indent=1))
-        learned = sum(replies[asked][0] == answer for asked, (_, answer) in zip(NEW_WORDINGS, TOPICS, strict=True))
+        right = [replies[asked][0] == answer for asked, (_, answer) in zip(NEW_WORDINGS, TOPICS * 2, strict=True)]
+        learned = sum(right[:8]), sum(right[8:])
         kept, ended = len(knew & known(replies)), sum(has_ended for _, has_ended in replies.values())
         print(
             f"seed {seed}: {minutes:.1f} minutes, {peak:.1f} GB at most so far; {learned} of 8 new wordings, "
             f"{kept} of {len(knew)} general answers kept, {ended} of {len(replies)} replies ended"
         )
-        misses += learned < 7 or kept < 0.75 * len(knew) or ended < len(replies)
+        misses += min(learned) < 7 or peak > 6 or minutes > 15 or kept < 0.75 * len(knew) or ended < len(replies)
     return misses
 
 
