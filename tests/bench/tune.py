@@ -87,7 +87,9 @@ def answers(folder, limit):
     prompts = [tokenizer.prompt([{"role": "user", "content": question}]) for question in questions]
     replies = [reply.tokens for [reply] in common.generate(model, prompts, common.Sampling(limit, temperature=0))]
     pairs = zip(questions, replies, strict=True)
-    return {question: (tokenizer.spoken(tokens[:64]), tokens[-1] in tokenizer.special.ends) for question, tokens in pairs}
+    return {
+        question: (tokenizer.spoken(tokens[:64]), tokens[-1] in tokenizer.special.ends) for question, tokens in pairs
+    }
 
 
 def known(replies):
