@@ -713,13 +713,17 @@ def compile_train_step(
     With `metrics`, the loss comes in a dictionary of numbers that `Run.record` logs. `extra` is that of any one batch.
     """
 
+    @named_scope("optimizer")
+    def update(state: State, gradients: Params, loss: Array, schedule: Schedule, rates: Rates) -> Any:
+        optimizer = optax.with_extra_args_support(make_optimizer(config, rates, schedule, devices.dtype))
+        return optimizer.update(gradients, state.moments, state.params, value=loss)  # some ask for the loss
+
     def train_step(state: State, batch: Batch, schedule: Schedule, rates: Rates) -> tuple[State, Any]:
         measured, gradients = loss_and_gradients(config, devices, layout.microbatch, state.params, batch, lengths, loss)
         # Skip the update if no target has weight, as Muon would normalise its leftover momentum into a full step.
         multiplier: Any = schedule.multiplier * _counted(batch).any()
-        with named_scope("optimizer"):
-            optimizer = make_optimizer(config, rates, schedule._replace(multiplier=multiplier), devices.dtype)
-            updates, moments = _sharded_update(optimizer, gradients, state, measured["loss"])
+        schedule = schedule._replace(multiplier=multiplier)
+        updates, moments = _on_shards(update, state, gradients, measured["loss"], schedule, rates)
         params: Any = optax.apply_updates(state.params, updates)
         measured["grad_norm"] = optax.tree.norm(gradients)
         measured["lr_multiplier"] = multiplier
@@ -1266,14 +1270,13 @@ def choose_lengths(config: Config, devices: Devices, full: int, typical: Ints, r
     return load_tool("chips").choose_lengths(config, devices, full, typical, rows) if has_tool("chips") else [full]
 
 
-def _sharded_update(optimizer: Any, gradients: Params, state: State, loss: Array) -> Any:
-    """`optimizer.update(gradients, state.moments, state.params)`, for any optax optimizer."""
-    update = partial(optax.with_extra_args_support(optimizer).update, value=loss)  # some ask for the loss
+def _on_shards(update: Callable, state: State, *others: Any) -> Any:
+    """`update(state, *others)`, for any optax optimizer."""
     try:
-        return update(gradients, state.moments, state.params)
+        return update(state, *others)
     except Exception:  # it was not written for sharded arrays, so the compiler must choose; another error comes again
         shardings = tree_map(lambda array: jax.typeof(array).sharding, (state.params, state.moments))
-        return auto_axes(update, out_sharding=shardings)(gradients, state.moments, state.params)
+        return auto_axes(update, out_sharding=shardings)(state, *others)
 
 
 def _compile_step(step: Callable, config: Config, devices: Devices, layout: Layout, extra: Any) -> Any:
@@ -1878,7 +1881,7 @@ def load_tokenizer(path: Path | str) -> Tokenizer:
         path = _file([*_checkpoint_folders(path), path][0], _TOKENIZER)
     try:
         text = path.read_text("utf-8-sig").strip()
-        _, header, foreign, lines = re.split(r'^(?:# pattern ("(?:\\.|[^"])*")(.*))?', text)
+        _, header, foreign, lines = re.split(r'^(?:# pattern ("(?:\\.|[^"\\])*")(.*))?', text)
         pairs = filter(None, map(str.split, lines.splitlines()))
         ranks = {b64decode(piece, validate=True): int(rank) for piece, rank in pairs}
         if foreign:  # it is an import's, and its checkpoint has its checksum

@@ -225,8 +225,8 @@ purpose() {
         tok) echo "learn which pieces of words are common, and cut the text into these tokens; the more bytes in each, the better." ;;
         pretrain) echo "learn to predict the next token; watch val_bpb fall, which is the bits that a byte of unseen text takes." ;;
         midtrain) echo "learn to take turns and to use the calculator, from many conversations; val_bpb is now of unseen replies." ;;
-        sft) echo "imitate a few chosen conversations, one to a row as in chat; watch which tasks' scores rise after it." ;;
-        rl) echo "sample replies, and favour those that earn more; watch pass@1 rise, the share that are right at the first try." ;;
+        sft) echo "imitate a few chosen conversations, one to a row as in chat; val_bpb starts high where their lessons are new." ;;
+        rl) echo "sample replies, and favour those that earn more; watch pass@1 rise (right at the first try), and keep_bpb (of replayed lessons) stay low." ;;
     esac
 }
 
@@ -323,14 +323,14 @@ run_preset() {
 }
 
 tune() {
-    [ $# = 1 ] || fail "usage: ./run.sh tune CHATS; flags go in SFT_FLAGS"
-    local run=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/tune} overwrite=--overwrite
+    [[ $# == 1 && $1 != -* ]] || fail "usage: ./run.sh tune CHATS; flags go in SFT_FLAGS, and another model in FROM"
+    [ "${REDO:-sft}" = sft ] || fail "tune has one stage, so REDO takes sft, not '$REDO'"
+    local run=${RUN_DIR:-${JAXCHAT_RUNS:-$HERE/runs}/tune} overwrite=--overwrite part
     [[ -n ${REDO:-} || ${FRESH:-0} != 0 ]] || overwrite=""
     setup_formats
-    stage tools/tune "${SFT_FLAGS:-} $overwrite" "$(absolute "$1")" ${FROM:+--from "$FROM"} --out "$run"
-    script core_eval --report "$run"
-    script tools/tune "$(absolute "$1")" --out "$run" --ask
-    printf '\nTo carry on:  %q %q --from %q\n' "$PYTHON" "$HERE/chat.py" "$run/sft"
+    for part in "" --ask; do
+        stage tools/tune "${SFT_FLAGS:-} $overwrite $part" "$(absolute "$1")" ${FROM:+--from "$FROM"} --out "$run"
+    done
 }
 
 COMMAND=${1:-demo}

@@ -143,7 +143,7 @@ def test_mistakes(talk, args, stdin, message):
 def test_a_replys_programs_are_compiled_while_the_user_types(caplog):
     model = support.make_model(support.random_checkpoint(depth=1, context=200))
     args = chat.make_parser().parse_args(["--from", "nowhere", "--max-tokens", "8"])
-    history = []
+    args.system, history = "", []
     for question in ("Hello", "x" * 20, "And then?"):
         chat._rehearse(model, args, history)
         with jax.log_compiles():
@@ -194,6 +194,7 @@ def test_clear_forgets_the_conversation_and_a_refusal_does_not(talk, monkeypatch
 
     monkeypatch.setattr("builtins.input", type_line)
     monkeypatch.setattr(io, "TextIOWrapper", type("Terminal", (io.TextIOWrapper,), {"isatty": lambda self: True}))
+    monkeypatch.setattr(chat, "_rehearse", lambda *_: None)
     talk()
     assert talk.prompts == [[S.bos, *turn("a")], [S.bos, *turn("a", REPLY), *turn("b")], [S.bos, *turn("c")]]
 

@@ -111,7 +111,8 @@ def test_random_damage_to_a_tokens_folder_gives_the_same_documents_or_an_error(t
     ("name", "damage", "cause"),
     [
         ("train_00000.tokens", lambda data: data[: len(data) // 2].ljust(len(data), b"\0"), "train_00000.* damaged"),
-        ("train_00000.tokens", lambda _: b"", "train_00000.* cut"),
+        ("train_00000.tokens", lambda _: b"", "train_00000.* damaged"),
+        ("tokenizer.tiktoken", lambda _: b'# pattern "' + rb"\\s" * 200, "not a .tiktoken file"),
         ("tokenizer.tiktoken", lambda _: TOKENIZER.serialize(), "not the tokenizer that made"),
     ],
 )

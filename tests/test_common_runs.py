@@ -391,7 +391,7 @@ def test_the_disk_check_counts_snapshots(tiny_base, tiny_tokens, tmp_path, monke
 def test_a_stage_asks_for_the_disk_that_it_may_write_and_no_more(
     stage, steps, states, runs, tiny_tokens, tmp_path, monkeypatch
 ):
-    asked, held, save, scores = [], [], common.save_checkpoint, iter([1.0, 2.0, 1.0])
+    asked, held, save, scores = [], [], common.save_checkpoint, iter([3.0, 1.0, 2.0, 1.0])
 
     def watched(folder, checkpoint):
         save(folder, checkpoint)
@@ -449,7 +449,7 @@ def validating(scores, monkeypatch):
     note = common.Run.note
 
     def rigged(run, **metrics):
-        note(run, **metrics | ({"val_bpb": scores[run.step]} if "val_bpb" in metrics else {}))
+        note(run, **metrics | ({"val_bpb": scores[run.step]} if "val_bpb" in metrics and run.step else {}))
 
     monkeypatch.setattr(common.Run, "note", rigged)
 

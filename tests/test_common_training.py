@@ -155,7 +155,7 @@ def test_the_state_is_float32_sharded_and_donated():
 
 
 def test_no_device_talks_to_another_inside_the_accumulation_loop():
-    program = compiled_step(8).as_text()
+    program = compiled_step(8).func.as_text()
     computations = dict(re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
     collective = re.compile(r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(-start)?\(")
 

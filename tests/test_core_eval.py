@@ -298,7 +298,7 @@ def test_heldout_is_what_the_stage_held_out_as_it_read_it(tiny_base, tmp_path, m
     reply_with(monkeypatch, lambda prompt, _: asked.append(prompt) or [0])
     evaluate("--from", tmp_path / "sft", "--tasks", "heldout")
     evaluate("--from", tmp_path / "sft", "--tasks", f"{chats}:heldout", *fields)
-    assert len(asked) == 4 and asked[:2] == asked[2:]
+    assert len(asked) == 2 and asked[0] == asked[1]
 
 
 def test_a_file_of_questions_gets_pass_at_k_and_counts_cut_replies(checkpoint, tmp_path, monkeypatch):
@@ -412,6 +412,7 @@ def test_weights_of_other_code_are_refused_even_with_stored_scores(checkpoint, t
     evaluate(*flags, "--json", out := tmp_path / "out.json")
     stored, own_logits = out.read_text(), common.own_logits
     monkeypatch.setattr(common, "own_logits", lambda *args: np.add(own_logits(*args), 1))
+    monkeypatch.setattr(common, "code_fingerprint", lambda: "edited")
     with pytest.raises(common.UserError, match="--other-code"):
         evaluate(*flags, "--json", out)
     assert out.read_text() == stored

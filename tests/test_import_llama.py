@@ -184,10 +184,27 @@ def test_tune_replays_the_models_own_conversations_asks_before_and_after_and_res
 
     said = tune()
     assert "before" in said and "reply:  Hi." in said and "answer: Yes." in said.partition("trained on, after")[2], said
-    [replay] = out.glob("replay-*.jsonl")
+    [replay] = out.glob("data-*/replay.jsonl")
     assert {row["messages"][1]["content"] for _, row in common.read_jsonl(replay)} == {"Hi."}
     assert f"{replay.name}:x" in str(common.load_checkpoint(out / "sft").run["taught"]["data"])
     assert "nothing to do" in tune() and "writing conversations" in said
+    tuned = common.load_checkpoint(out / "sft").fingerprint
+    others = support.write_jsonl(tmp_path / "others.jsonl", [{"q": "And this?", "a": "No."}])
+    env["SFT_FLAGS"] += f" --val-data {others} --num-iterations 1"
+    assert "give REDO=sft" in tune() and "REDO takes sft" in tune(REDO="0")
+    assert common.load_checkpoint(out / "sft").fingerprint == tuned
+    said = tune(REDO="sft")  # now that all of the user's are trained on, none of them may be asked
+    assert "50 to train on" in said and said.count("user: And this?") == 2 and "user: Is it" not in said
     base = shutil.copytree(source, tmp_path / "base")
     common.write_json(base / "tokenizer_config.json", {})
     assert "is a base model" in tune(FROM=str(base), RUN_DIR=str(tmp_path / "other"))
+
+
+def test_tune_imports_a_folder_again_only_if_its_files_have_changed(source, tmp_path):
+    find_model, folder = common.load_tool("tune").find_model, shutil.copytree(source, tmp_path / "llama")
+    first = find_model(str(folder), tmp_path)
+    assert find_model(f"{folder}/", tmp_path) == first
+    common.write_json(folder / "config.json", common.read_json(folder / "config.json") | {"rope_theta": 77})
+    assert common.load_checkpoint(find_model(str(folder), tmp_path)).config.rotary_base == 77
+    with pytest.raises(common.UserError, match="neither a checkpoint"):
+        find_model(str(tmp_path), tmp_path)

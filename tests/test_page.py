@@ -135,7 +135,7 @@ def test_a_server_that_is_down_or_behind_a_502_gets_plain_words_and_a_retry(tab)
     tab.stack.close()
     tab.send("a")
     expect(tab.notice).to_contain_text("cannot be reached")
-    tab.page.route("**/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
+    tab.page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
     tab.button("Retry").click()
     expect(tab.notice).to_contain_text("did not answer (error 502)")
     for part in (tab.notice, tab.button("Retry"), tab.button("Send")):

@@ -47,7 +47,7 @@ def test_a_step_that_does_not_fit_is_refused_with_the_cure(monkeypatch, capsys):
         plan.stand_ins, "target_devices", lambda _: (support.cpu_devices().mesh.devices.tolist(), 2**16)
     )
     with pytest.raises(common.UserError, match=r"does not fit.*--remat"):
-        plan.main([*support.TINY, "--vocab-size", 320, "--target", "small"])
+        plan.main([*support.TINY, "--vocab-size", "320", "--target", "small"])
     assert "GiB per device" in capsys.readouterr().out
 
 
@@ -68,7 +68,7 @@ def test_no_chip_passes_its_peak():
 def test_a_preset_is_refused_unless_the_disk_holds_all_that_is_left(done, stages, gigabytes, tmp_path, monkeypatch):
     def check(free):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1e9 * free))
-        plan.main(["--depth", 24, "--preset-in", tmp_path / "run", "--tok=--data climbmix:170", "--stages", stages])
+        plan.main(["--depth=24", f"--preset-in={tmp_path}/run", "--tok=--data climbmix:170", f"--stages={stages}"])
 
     monkeypatch.setenv("JAXCHAT_DATA", str(tmp_path / "data"))
     for name in done:

@@ -297,7 +297,7 @@ def test_a_mixtures_batch_depends_only_on_the_step(packing, tiny_tokens, other_t
 @pytest.mark.parametrize("packing", ["keep", "crop"])
 def test_no_source_of_a_mixture_trains_on_what_another_holds_out(packing, tmp_path):
     rng = np.random.default_rng(0)
-    texts = ["".join(rng.choice(list("abcdefgh "), 40)).strip() for _ in range(200)]
+    texts = ["".join(rng.choice(list("abcdefgh "), 40)).strip() for _ in range(400)]
     for name, own in {"all": texts, "best": texts[::-2]}.items():
         text = support.write_jsonl(tmp_path / f"{name}.jsonl", own)
         tok.main(["--data", text, "--vocab-size", 265, "--out", tmp_path / name])

@@ -92,8 +92,9 @@ def test_a_folder_with_only_tokens_has_a_report_and_an_empty_one_has_none(tiny_t
 
 
 def test_the_plots_start_at_step_0_and_show_chance_and_the_rate(run_dir, monkeypatch):
-    figure = report.new_figure()
-    monkeypatch.setattr(report, "new_figure", lambda **_: figure)
+    tool = common.load_tool("report")
+    figure = tool.new_figure()
+    monkeypatch.setattr(tool, "new_figure", lambda **_: figure)
     assert "](report.png)" in card(run_dir)
     loss, _, rate, _, passes, _ = ([line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes)
     assert passes == [[[0, 0.125], [2, 0.75]]] and [step for step, _ in rate[0]] == [*range(6)]
@@ -166,6 +167,7 @@ def test_only_a_fall_beyond_the_noise_is_marked():
 def test_gpt2s_columns_are_the_published_ones_and_stand_only_beside_the_published_bundle(shared):
     bundle = shared / "data/eval_bundle"
     for scores, suffix in ((report._GPT2, ""), (report._GPT2_XL, "-xl")):
+        scores = list(map(float, scores))
         *rows, last = csv.reader((bundle / f"openai-community-gpt2{suffix}.csv").read_text().splitlines()[1:])
         published = {name.strip(): float(accuracy) for name, accuracy, _ in rows}
         assert dict(zip(core_eval.CORE_TASKS, scores[:-1], strict=True)) == pytest.approx(published, abs=6e-5)

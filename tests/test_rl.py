@@ -244,7 +244,7 @@ def test_keep_taught_after_a_model_that_was_taught_nothing_keeps_only_what_is_na
     killing.planned("rl", *flags)
     assert "identity" not in capsys.readouterr().err
     killing.planned("rl", *flags, "identity:8")
-    assert "identity: 8 conversations" in capsys.readouterr().err
+    assert "conversations: identity 8;" in capsys.readouterr().err
 
 
 def test_keep_taught_keeps_a_file_that_is_given_beside_it():

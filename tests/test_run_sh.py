@@ -268,7 +268,7 @@ def test_a_redo_that_was_stopped_is_finished_with_its_flags_and_a_plain_command_
 def test_a_typo_is_refused_before_any_stage_may_overwrite(name, sh):
     plain = sh(SFT_FLAGS="--seed 1")
     refused = sh(FRESH=1, FAIL="*--typo*", status=1, **{f"{name}_FLAGS": "--typo"})
-    assert "--overwrite" not in str(refused[:-1]) and "--typo" in refused[-1]
+    assert "--overwrite" not in str(refused[:-1]) and "--typo" in str(refused[-1])
     assert sh() == plain
 
 
@@ -335,7 +335,7 @@ def test_a_run_ends_on_the_preset_that_it_began_with(sh, tmp_path):
     edited.write_text(edited.read_text().replace('PRETRAIN="--depth 6', 'PRETRAIN="--seed 5 --depth 6'))
     assert seeds(RUN_SH) == (0, False)
     assert seeds(edited) == seeds(edited, REDO="tok") == (0, True)
-    assert seeds(edited, FRESH=1) == seeds(edited) == (1, False)
+    assert seeds(edited, FRESH=1) == seeds(edited) == (2, False)  # the check of the disk has it too
     record = tmp_path / "my run" / "laptop.flags"
     record.write_bytes(record.read_bytes().replace(b"\nRL ", b"\n\nRL --seed 6 ").replace(b"\n", b"\r\n").strip())
     assert seeds(RUN_SH) == (3, True)  # RL is called twice

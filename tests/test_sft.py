@@ -1,5 +1,7 @@
 """sft.py: how long it trains, and what it learns of a small file."""
 
+import math
+
 import killing
 import pytest
 import support
@@ -14,6 +16,9 @@ def test_the_length_and_rate_fit_a_users_file_but_a_named_task_gets_one_gentle_e
     def planned(data, *flags):
         return killing.planned("sft", "--from", tiny_base, "--data", data, "--out", tmp_path / "out", *flags)
 
+    def trained(data):
+        return len(common.load_mixture([str(data)], [], None, 0)[0])
+
     chats = [{"question": f"Is it {n}?", "answer": "Yes."} for n in range(6000)]
     few, many = (
         support.write_jsonl(tmp_path / "few.jsonl", chats[:100]),
@@ -21,10 +26,11 @@ def test_the_length_and_rate_fit_a_users_file_but_a_named_task_gets_one_gentle_e
     )
     gentle = common.Rates(embedding_lr=0.2, unembedding_lr=0.004)
     assert planned(few) == (100, common.load_checkpoint(tiny_base).base.rates)
-    assert planned(few, "--no-fit-data") == (96 // 32, gentle)
+    assert planned(few, "--no-fit-data") == (math.ceil(trained(few) / 32), gentle)
     assert planned(few, "--data", few, "identity:20") == planned(few)
-    assert planned(many)[0] == 2 * 5760 // 32
-    assert planned(few, "--num-iterations", 7)[0] == 7 and planned(few, "--num-epochs", 2)[0] == 6
+    assert planned(many)[0] == math.ceil(2 * trained(many) / 32)
+    assert planned(few, "--num-iterations", 9)[0] == 9
+    assert planned(few, "--num-epochs", 2)[0] == math.ceil(2 * trained(few) / 32)
     common.save_checkpoint(tmp_path / "long", support.random_checkpoint(depth=1, context=512))  # so that none is cut
     named = ("arithmetic:320", "--from", tmp_path / "long")
     assert planned("arithmetic:320")[0] <= 10  # the row that holds a long reply's end adds no steps

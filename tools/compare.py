@@ -148,7 +148,8 @@ def read_side(args: Namespace, name: str, words: list, others: Path) -> Arm:
         path = own / file if (own / file).exists() else others / file
         if path.exists() and file not in files:
             files[file] = path.read_bytes()
-            wanted += [f"{module.decode()}.py" for module in re.findall(rb"(?m)^ *(?:import|from) (\w+)", files[file])]
+            modules = re.findall(rb"(?m)^ *(?:import|from) (\w+)", files[file]) if file not in TOOLS else []
+            wanted += [f"{module.decode()}.py" for module in modules]
     code = args.out / "code" / digest(files)
     (code / "tools").mkdir(parents=True, exist_ok=True)
     for file, text in files.items():

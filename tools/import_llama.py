@@ -207,7 +207,10 @@ def _fetch(name: str, *patterns: str) -> Path:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = str(not sys.stderr.isatty())
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns="*/*"))
+    except Exception as error:
+        raise ValueError(f"it is no folder here, and Hugging Face does not give it: {error}") from None
 
 
 def read(name: str, context: int | None = None) -> common.Checkpoint:

@@ -13,7 +13,6 @@ from typing import Any
 
 import common
 import pretrain
-import tok
 
 chips, stand_ins = common.load_tool("chips", "--dry-run"), common.load_tool("stand_ins", "--dry-run")
 _SHARD_TOKENS = 56e6  # in a shard of ClimbMix, roughly, with the default vocabulary
@@ -51,6 +50,8 @@ def describe_cost(args: argparse.Namespace, config: common.Config, devices: comm
 
 def check_disk(args: argparse.Namespace) -> None:
     """Refuse a preset if what its stages have yet to write would fill the disk. Each leaves its last checkpoint."""
+    import tok  # which nothing else here needs
+
     run, text = args.preset_in, tok.parse_args([*args.tok, "--out", ""])
     vocab_size = common.load_tokenizer(text.tokenizer).vocab_size if text.tokenizer else text.vocab_size
     args.data = None  # the tokens may not exist yet

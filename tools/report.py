@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from itertools import chain, pairwise
 from pathlib import Path
@@ -209,7 +210,7 @@ def _replies(stages: list[_Stage]) -> str:
         row = {"Question": question, "Right": right}
         for stage in stages:
             for reply in (stage.latest("replies") or [])[at : at + 1]:
-                row[stage.name] = "**wrong:** " * (right not in reply) + _code(reply[:60])
+                row[stage.name] = "**wrong:** " * (not re.search(rf"\b{right}\b", reply)) + _code(reply[:60])
         rows.append(row)
     return markdown_table(rows) if len(row) > 2 else "No stage has answered yet."
 
@@ -217,9 +218,9 @@ def _replies(stages: list[_Stage]) -> str:
 _AXES = {
     "loss": "training loss, nats a token",
     "val_bpb": "held-out bits per byte",
-    "reward": "mean reward of a step's replies",
+    "reward": "mean reward, on all training questions",
     "pass@1": "held-out pass@1",
-    "lr_multiplier": "learning rate, x the base rates",
+    "lr_multiplier": "learning rate, x the set rates",
 }
 
 
@@ -257,7 +258,8 @@ def _tokens(folder: Path) -> str:
     pieces = [tokenizer.decode([token]) for token in tokenizer.encode("The people of the world want 42 strawberries.")]
     return (
         f"- Tokenizer: {made['vocab_size']:,} tokens, {made['bytes_per_token']:.2f} bytes per token, learned in "
-        f"{made['seconds']:,.0f} s. A common word is one token, and a rare one several: {' '.join(map(_code, pieces))}"
+        f"{made['seconds']:,.0f} s. A word that was common in its text is one token, and any other several: "
+        f"{' '.join(map(_code, pieces))}"
     )
 
 
@@ -288,7 +290,7 @@ def main(argv: common.Words) -> None:
         "\n".join(facts),
         "## The same questions after each stage",
         "`base` is the model after pretraining. Each reply is the likeliest one, without its calculator calls, and is "
-        "marked if it lacks the right words. The presets teach the first four kinds of question.",
+        "marked if it lacks the right words. The demo teaches the first four kinds of question.",
         _replies(stages),
         "## What each stage changed",
         "Each row has data of its own, so compare a figure only with the one beside it.",
@@ -301,11 +303,11 @@ def main(argv: common.Words) -> None:
     ]
     if "base" in [stage.name for stage in stages if stage.results.keys().isdisjoint(CORE_TASKS)]:
         parts.append(
-            "CORE was not run. This downloads its tasks, runs them and adds them here:\n\n"
+            "CORE was not run. It is the usual test of a base model. This downloads it, runs it and adds it here:\n\n"
             f"    python core_eval.py --from {run}/base --tasks core --json {run}/base/eval.json\n"
             f"    python core_eval.py --report {run}"
         )
-    parts += ["## Cost", markdown_table([stage.cost() for stage in stages]), "## Samples, prompted by held-out data"]
+    parts += ["## Cost", markdown_table([stage.cost() for stage in stages]), "## Samples"]
     parts.append("\n".join(f"- {one.name}: {_code(text)}" for one in stages for text in one.latest("samples") or []))
     (run / "report.md").write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
     log(f"the report card is {run / 'report.md'}")

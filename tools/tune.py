@@ -11,15 +11,18 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
+from argparse import Namespace
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+_ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(_ROOT))
 
 import common
 import core_eval
 import sft
-from common import Conversation, Conversations, Sampling, generate, is_checkpoint, load_checkpoint, log
+from common import Conversation, Conversations, Sampling, UserError, generate, is_checkpoint, load_checkpoint, log
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CONTEXT = 2048  # at most, so that a row's activations fit in a laptop's memory
@@ -42,19 +45,35 @@ def own_conversations(model: common.Model, length: int, seed: int) -> Conversati
     replies = generate(model, prompts, Sampling(max(16, length - max(map(len, prompts))), temperature=0))
     for turns, [(tokens, sampled)] in zip(asked, replies, strict=True):
         whole = r".*\S" if tokens[-1] in tokenizer.special.ends else r".*\D[.?!](?=\s)"
-        # Talk of itself is mostly refusals, which would vie with the user's answers. Calculator calls would be lost.
-        if all(sampled) and (found := re.match(rf"(?s)(?!I\b|As an? ){whole}", tokenizer.spoken(tokens))):
+        text = tokenizer.spoken(tokens)
+        # Refusals would vie with the user's answers, and a reply without its calculator calls would teach guessing.
+        if all(sampled) and (found := re.match(rf"(?is)(?!.*(sorry|apolog|as an? ai)){whole}", text)):
             rows.append(Conversation([*turns, {"role": "assistant", "content": found[0]}]))
     return rows
 
 
-def ask(chats: str, folder: Path) -> None:
-    taught = load_checkpoint(folder, arrays=False).run["taught"]
-    flags = [f"--tasks={chats}:heldout", *"--max-per-task 32 --max-new-tokens 96 --show 3".split()]
-    flags += ["--skip-bad"] * taught["skip_bad"] + [f"--fields={field}" for field in taught["fields"]]
-    for when, model in ("before", taught["parent"]), ("after", folder):
+def find_model(name: str, out: Path) -> Path:
+    """A checkpoint's folder. Any other model is imported once, into a folder named for its files or its name."""
+    if is_checkpoint(given := Path(name)):
+        return given
+    if given.exists() and not (given / "config.json").exists():
+        raise UserError(f"{name} is neither a checkpoint, such as runs/demo/sft, nor a Llama with a config.json")
+    files = sorted(filter(Path.is_file, given.glob("*")))
+    folder = out / f"pretrained-{common.fingerprint_files(files) if files else common.digest(name.encode())}"
+    if not is_checkpoint(folder):
+        common.load_tool("import_llama").main([name, "--out", folder, "--max-seq-len", _CONTEXT, "--overwrite"])
+    return folder
+
+
+def ask(args: Namespace) -> None:
+    folder = args.out / "sft"
+    flags = ["--tasks", *(args.val_data or [f"{args.chats}:heldout"])]
+    flags += "--max-per-task 32 --max-new-tokens 96 --show 3".split()
+    flags += ["--skip-bad"] * args.skip_bad + [f"--fields={field}" for field in args.fields]
+    for when, model in ("before", load_checkpoint(folder, arrays=False).run["taught"]["parent"]), ("after", folder):
         log(f"\n== Questions of yours that it was not trained on, {when}")
         core_eval.main([*flags, "--from", model])
+    print(f"\nTo carry on:  {shlex.join([sys.executable, str(_ROOT / 'chat.py'), '--from', str(folder)])}")
 
 
 @common.stage
@@ -62,40 +81,42 @@ def main(argv: common.Words) -> None:
     parser = common.Parser(__doc__)
     parser.add_argument("chats", help="a file or folder of conversations")
     parser.flag("--from", str, _MODEL, "a checkpoint, or what ./run.sh import takes", dest="parent")
-    parser.flag("--out", Path, None, "the folder for pretrained/, its own conversations, and sft/", required=True)
+    parser.flag("--out", Path, None, "the folder for the imported model, the data and sft/", required=True)
+    parser.flag("--val-data", str, [], "other questions to be tested on, so that all of yours are trained", nargs="+")
+    common.add_fields_flag(parser)
     parser.switch("--ask", "only ask held-out questions of the model before and after")
     args, rest = parser.parse_known_args(argv)
-    chats, name, out = args.chats, args.parent, args.out
+    given, out = sft.parse_args(rest), args.out
     if args.ask:
-        return ask(chats, out / "sft")
-    given = sft.parse_args(rest)
-    reading = common.Reading(given.fields, given.skip_bad)
-    rows, _ = common.load_mixture([chats], [], None, 0, reading)  # a mistake shows before the download
+        return None if given.preview or given.download_only else ask(args)
+    reading = common.Reading(args.fields, args.skip_bad)
+    rows, held = common.load_mixture([args.chats], args.val_data, None, 0, reading)  # before any download
     common.start_jax()
-    if not is_checkpoint(folder := Path(name)):
-        folder = out / "pretrained"
-        if not is_checkpoint(folder) or load_checkpoint(folder, arrays=False).run["source"] != name:
-            flags = name, "--out", folder, "--max-seq-len", _CONTEXT, *["--overwrite"] * given.overwrite
-            common.load_tool("import_llama").main(flags)
-    parent = load_checkpoint(folder, arrays=False)
+    parent = load_checkpoint(folder := find_model(args.parent, out), arrays=False)
     if parent.like == "pretrain":
-        raise common.UserError(f"{name} is a base model, which cannot chat; name a chat model, or use midtrain.py")
+        raise UserError(f"{args.parent} is a base model, which cannot chat; name a chat model, or use midtrain.py")
 
-    longest = max(len(parent.tokenizer.render(row.messages).tokens) for row in rows)
-    replay = out / f"replay-{common.digest(repr((parent.fingerprint, rows, given.seed)).encode())}.jsonl"
+    data = out / f"data-{common.digest(repr((parent.fingerprint, rows, held, given.seed)).encode())}"
+    yours, held_out, replay = (data / f"{name}.jsonl" for name in ("yours", "held-out", "replay"))
     if not replay.exists():
+        if is_checkpoint(out / "sft") and not (given.overwrite or given.preview):
+            raise UserError(f"{out} has other conversations, model or seed; give REDO=sft, or another RUN_DIR")
         log("the model is writing conversations of its own, so that it keeps what it knows")
         own = own_conversations(common.load_model(parent, given.dtype, given.other_code), 128, given.seed)
         own, _ = common.keep_apart(own, rows)  # it must not be taught its old answer to a question of the user's
-        out.mkdir(parents=True, exist_ok=True)
-        with common.write_atomically(replay) as file:
-            file.writelines(f"{json.dumps({'messages': row.messages})}\n".encode() for row in own)
+        data.mkdir(parents=True, exist_ok=True)
+        for path, conversations in (yours, rows), (held_out, held), (replay, own):
+            with common.write_atomically(path) as file:
+                file.writelines(f"{json.dumps({'messages': row.messages})}\n".encode() for row in conversations)
+    if not args.val_data:
+        log(f"it is not taught those in {held_out}; to teach all, give other questions in --val-data")
 
+    longest = max(len(parent.tokenizer.render(row.messages).tokens) for row in rows)
     passes = max(2, math.ceil(_LEAST_ROWS / len(rows)))
     repeats = round(passes * len(rows) / 2 / replay.read_text().count("\n")) or 1
-    flags = "--from", folder, "--out", out / "sft", "--data", f"{chats}:x{passes}", f"{replay}:x{repeats}"
+    flags = "--from", folder, "--out", out / "sft", "--data", f"{yours}:x{passes}", f"{replay}:x{repeats}"
     recipe = "--num-epochs 1 --examples-per-step 16 --eval-every 0 --eval-tokens 8192" + " --remat" * (longest > 512)
-    command = sft.__file__, *flags, f"--val-data={chats}:heldout", *recipe.split(), *rest
+    command = sft.__file__, *flags, "--val-data", held_out, *recipe.split(), *rest
     os.execv(sys.executable, [sys.executable, *map(str, command)])  # which frees all that this has held
 
 

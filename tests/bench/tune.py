@@ -107,7 +107,7 @@ def main(out, seeds):
         with (out / f"seed-{seed}.log").open("a") as log:
             subprocess.run([ROOT / "run.sh", "tune", out / "chats.jsonl"], env=env, stdout=log, stderr=log, check=True)
         minutes, peak = (time.monotonic() - began) / 60, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        knew, replies = knew or known(answers(folder / "pretrained", 64)), answers(folder / "sft", 256)
+        knew, replies = knew or known(answers(next(folder.glob("pretrained-*")), 64)), answers(folder / "sft", 256)
         (out / f"seed-{seed}.json").write_text(json.dumps(replies, indent=1))
         right = [replies[asked][0] == answer for asked, (_, answer) in zip(NEW_WORDINGS, TOPICS * 2, strict=True)]
         learned = sum(right[:8]), sum(right[8:])
