@@ -1826,7 +1826,7 @@ class Tokenizer:
 
     def ask(self, user: str, system: str = "", is_first: bool = True) -> Tokens:
         """A user's turn. Only the format's own tokens are special, so what people type stays text."""
-        tokens = []
+        tokens: Tokens = []
         for part in self.chat["first" if is_first else "later"][bool(system)]:
             tokens += self.encode(part.format(user=user, system=system)) if isinstance(part, str) else [part]
         return tokens
@@ -2113,7 +2113,7 @@ class Checkpoint(NamedTuple):
     @property
     def like(self) -> str:
         """The stage that trained it or, for an import that is known to be a base or a chat model, the like of it."""
-        return self.run.get("like", self.run["stage"])
+        return self.run.get("like") or self.run["stage"]
 
 
 def named(pytree: Any) -> Fields:
@@ -2133,7 +2133,7 @@ def host_arrays(pytree: Any, copy: Callable = to_host) -> Fields:
     for path, leaf in tree_leaves_with_path(pytree):
         array = copy(random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf))
         array = array.astype(float32) if array.dtype == jnp.bfloat16 else array  # which NumPy cannot store
-        first = arrays.setdefault(array_name(path), array)
+        first: Any = arrays.setdefault(array_name(path), array)
         if first is not array and not np.array_equal(first, array):
             arrays[keystr(path)] = array
     return arrays
@@ -2553,7 +2553,7 @@ class Run(ExitStack):
     def _show(self, noted: Fields) -> None:
         """Print a line of progress, with any numbers that were noted, and the first sample."""
         numbers = {name: self.line[name] for name in ("loss", "reward", "mfu") if name in self.line} | noted
-        shown = [f"{name} {value:.4f}" for name, value in numbers.items() if np.isscalar(value)]
+        shown = [f"{name} {value:.4f}" for name, value in numbers.items() if isinstance(value, float)]
         if len(self._durations) > 4 and self.step < self.length:  # the median leaves out the steps that compiled
             left = tqdm.format_interval((self.length - self.step) * median(self._durations))
             shown.append(f"{self.line['tokens_per_s']:,.0f} tokens/s, {left} left")
@@ -3353,7 +3353,7 @@ def open_inputs(args: Namespace, reading: Reading, moments: bool = False) -> tup
         raise UserError("--from and --out are required")
     data, val_data = fetch_sources(args.data), fetch_sources(args.val_data)
     start_jax(args)
-    parent = load_checkpoint(args.parent, moments, arrays=not (args.preview or _model_step(args.out)))
+    parent = load_checkpoint(args.parent, moments, arrays=False)  # or they would be held all through the run
     if args.preview:
         load_tool("preview", "--preview").show(args, parent, reading)
         raise _Done

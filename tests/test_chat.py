@@ -147,8 +147,9 @@ def test_a_replys_programs_are_compiled_while_the_user_types(caplog):
     for question in ("Hello", "x" * 20, "And then?"):
         chat._rehearse(model, args, history)
         with jax.log_compiles():
-            chat._answer(model, args, history, question)
-    assert len(history) == 3 and "Finished XLA compilation" not in caplog.text
+            chat._answer(model, args, history[:], question)
+        history.append((question, [*b"A reply", S.assistant_end]))
+    assert "Finished XLA compilation" not in caplog.text
 
 
 def test_in_a_terminal(folder):

@@ -297,14 +297,14 @@ def test_a_mixtures_batch_depends_only_on_the_step(packing, tiny_tokens, other_t
 @pytest.mark.parametrize("packing", ["keep", "crop"])
 def test_no_source_of_a_mixture_trains_on_what_another_holds_out(packing, tmp_path):
     rng = np.random.default_rng(0)
-    texts = ["".join(rng.choice(list("abcdefgh "), 40)).strip() for _ in range(400)]
+    texts = ["".join(rng.choice(list("abcdefghi"), 40)) for _ in range(200)]  # six fill a row, so none is cropped
     for name, own in {"all": texts, "best": texts[::-2]}.items():
         text = support.write_jsonl(tmp_path / f"{name}.jsonl", own)
         tok.main(["--data", text, "--vocab-size", 265, "--out", tmp_path / name])
     sources = pretrain.open_sources([str(tmp_path / name) for name in ("all", "best")])
     held = {TOKENIZER.decode(x.tokens[1:].tolist()) for source in sources for x in common.Corpus(source.name, "val")}
-    rows = next(pretrain.batches(sources, packing, Layout(640, 255, 1), 0, 0))
-    batch = common.make_batch(support.cpu_devices(), rows, (640, 255))
+    rows = next(pretrain.batches(sources, packing, Layout(640, 245, 1), 0, 0))
+    batch = common.make_batch(support.cpu_devices(), rows, (640, 245))
     read, trained = ("".join(map(chr, np.ravel(tokens).clip(0))) for tokens in (batch.inputs, batch.targets))
     assert sum(text in read for text in held) >= 2
     assert not any(text[at : at + 16] in trained for text in held for at in range(20))

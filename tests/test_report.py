@@ -179,7 +179,7 @@ def test_gpt2s_columns_are_the_published_ones_and_stand_only_beside_the_publishe
 
     files = {name: next(bundle.glob(f"*/*/{core_eval._FILES.get(name, name)}.jsonl")) for name in core_eval.CORE_TASKS}
     whole = {name: result(1.0, file.read_bytes().count(b"\n")) for name, file in files.items()}
-    assert re.fullmatch(r"\| CORE \| 1.0000 \| 0.1139 \| 0.2565 \|", last_line(whole))
+    assert re.fullmatch(r"\| CORE \| 1.0000 \| \| 0.1139 \| 0.2565 \|", last_line(whole))
     assert re.search(r"not the published one.*\| \| \|$", last_line(whole | {"copa": result(1.0, 5)}))
 
 

@@ -148,7 +148,7 @@ def test_replay_fits_long_prompts_and_does_not_depend_on_the_microbatch(tiny_bas
     flags = ["--from", tiny_base, "--data", prompts, "--keep", keep, "--num-iterations", 2, "--max-new-tokens", 1]
     flags += "--examples-per-step 2 --num-samples 4 --eval-samples 2".split()
     losses = []
-    for microbatch, shape in ((2, "10 x 64"), (8, "16 x 64")):
+    for microbatch, shape in ((2, "10 x 48"), (8, "16 x 48")):
         killing.train("rl", *flags, "--device-batch-size", microbatch, "--out", (out := tmp_path / str(microbatch)))
         assert shape in capsys.readouterr().err
         losses.append([line["loss"] for line in support.read_metrics(out)])

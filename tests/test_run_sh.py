@@ -338,7 +338,7 @@ def test_a_run_ends_on_the_preset_that_it_began_with(sh, tmp_path):
     assert seeds(edited, FRESH=1) == seeds(edited) == (2, False)  # the check of the disk has it too
     record = tmp_path / "my run" / "laptop.flags"
     record.write_bytes(record.read_bytes().replace(b"\nRL ", b"\n\nRL --seed 6 ").replace(b"\n", b"\r\n").strip())
-    assert seeds(RUN_SH) == (3, True)  # RL is called twice
+    assert seeds(RUN_SH) == (4, True)  # each is called twice
     record.write_text("PATH /nowhere")
     assert sh("laptop", status=1) == [] and "each line starts with" in sh.notices
 

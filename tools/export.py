@@ -171,7 +171,7 @@ def _as_llama(config: Config, weights: dict) -> dict:
     table = weights.pop("tables.wte")[: config.vocab_size]
     weights["tables.wte"] = asarray(common.norm(table, config.norm_eps)) if config.embedding_norm else table
     weights["lm_head"] = weights["lm_head"][: config.vocab_size]
-    arrays = {}
+    arrays: dict = {}
     for index, scale in enumerate(weights["resid_lambdas"].cumprod()):
         ours, theirs = f"layers.{index}.", f"model.layers.{index}."
         sign = full(config.width, np.sign(scale))  # which is all of the scale that a norm leaves
@@ -423,7 +423,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
         tokenizer.special[-4:], TokenType.USER_DEFINED
     )
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(rule)
+    writer.add_tokenizer_pre(str(rule))
     writer.add_token_list(sorted(ranks, key=ranks.get))
     writer.add_token_types([kinds.get(token, TokenType.NORMAL) for token in range(config.vocab_size)])
     writer.add_token_merges([" ".join(pair) for pair in merges] or ["no merges"])  # llama.cpp wants at least one

@@ -60,7 +60,7 @@ def turned(config: Config, name: str, matrix: np.ndarray) -> np.ndarray:
     """Their rotary embedding turns the other way. Negating half of each head's queries and keys goes there, or back."""
     if not name.endswith((".q", ".k")):
         return matrix
-    return matrix * np.resize(np.float32([1, -1]).repeat(config.head_dim // 2), len(matrix))[:, None]
+    return matrix * np.resize(np.array([1, -1], "float32").repeat(config.head_dim // 2), len(matrix))[:, None]
 
 
 # ---- The model

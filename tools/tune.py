@@ -26,6 +26,7 @@ from common import Conversation, Conversations, Sampling, UserError, generate, i
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CONTEXT = 2048  # at most, so that a row's activations fit in a laptop's memory
+_OWN_TOKENS = 128  # in a conversation that the model writes
 _LEAST_ROWS = 400  # of the user's that are trained on, in two passes or more
 _OPENINGS = (
     "What is the|What is a|What are|What does|Who was|Who wrote|Where is|Which|When did|Why do|How many|How do I"
@@ -102,7 +103,7 @@ def main(argv: common.Words) -> None:
         if is_checkpoint(out / "sft") and not (given.overwrite or given.preview):
             raise UserError(f"{out} has other conversations, model or seed; give REDO=sft, or another RUN_DIR")
         log("the model is writing conversations of its own, so that it keeps what it knows")
-        own = own_conversations(common.load_model(parent, given.dtype, given.other_code), 128, given.seed)
+        own = own_conversations(common.load_model(parent, given.dtype, given.other_code), _OWN_TOKENS, given.seed)
         own, _ = common.keep_apart(own, rows)  # it must not be taught its old answer to a question of the user's
         data.mkdir(parents=True, exist_ok=True)
         for path, conversations in (yours, rows), (held_out, held), (replay, own):
@@ -116,6 +117,8 @@ def main(argv: common.Words) -> None:
     repeats = round(passes * len(rows) / 2 / replay.read_text().count("\n")) or 1
     flags = "--from", folder, "--out", out / "sft", "--data", f"{yours}:x{passes}", f"{replay}:x{repeats}"
     recipe = "--num-epochs 1 --examples-per-step 16 --eval-every 0 --eval-tokens 8192" + " --remat" * (longest > 512)
+    if (devices := common.choose_devices(parent.config.head_dim)).on_cpu:  # 512 tokens at a time, to save memory
+        recipe += f" --device-batch-size {max(1, 512 // devices.count // common.bucket(max(longest, _OWN_TOKENS)))}"
     command = sft.__file__, *flags, "--val-data", held_out, *recipe.split(), *rest
     os.execv(sys.executable, [sys.executable, *map(str, command)])  # which frees all that this has held
 
