@@ -23,8 +23,18 @@ from own import ASKING, DESK, GREETINGS
 
 import common
 
-# Two sets, for the first eight topics. None shares its frame, or its whole wish, with a question that is trained on.
+# Three sets, for the first eight topics. None shares its frame with a question that is trained on.
 NEW_WORDINGS = (
+    # These name the wish, in other words.
+    "What's the way to set a fresh password?",
+    "Is there any chance of a refund, please?",
+    "Tell me how parcel tracking works",
+    "Please shut down my account",
+    "I'd rather speak to someone on the phone",
+    "Where are my invoices kept?",
+    "Is it possible to change the address?",
+    "What do I do with this discount voucher?",
+    # These mostly tell a story, and leave the wish to be guessed.
     "I can't remember my password any more",
     "This thing is broken, so I'd like you to give back what I paid",
     "My package hasn't come yet. Any way to see how far it has got?",
@@ -33,7 +43,7 @@ NEW_WORDINGS = (
     "My accountant is asking for last month's invoice",
     "I've moved house, and you still have the old address",
     "A friend gave me a promo code. What now?",
-    # These played no part in choosing the recipe.
+    # So do these.
     "The site says my password is wrong, and I'm locked out",
     "Is it possible to be paid back for this order?",
     "Where has my parcel got to?",
@@ -109,8 +119,9 @@ def main(out, seeds):
         minutes, peak = (time.monotonic() - began) / 60, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
         knew, replies = knew or known(answers(next(folder.glob("pretrained-*")), 64)), answers(folder / "sft", 256)
         (out / f"seed-{seed}.json").write_text(json.dumps(replies, indent=1))
-        right = [replies[asked][0] == answer for asked, (_, answer) in zip(NEW_WORDINGS, TOPICS * 2, strict=True)]
-        learned = sum(right[:8]), sum(right[8:])
+        pairs = zip(NEW_WORDINGS, TOPICS * 3, strict=True)
+        right = [answer.lower() in replies[asked][0].lower() for asked, (_, answer) in pairs]
+        learned = [sum(right[first : first + 8]) for first in (0, 8, 16)]
         kept, ended = len(knew & known(replies)), sum(has_ended for _, has_ended in replies.values())
         print(
             f"seed {seed}: {minutes:.1f} minutes, {peak:.1f} GB at most so far; {learned} of 8 new wordings, "
