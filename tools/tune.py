@@ -4,7 +4,7 @@ python tools/tune.py chats.jsonl --out runs/tune [--from NAME_OR_DIR] [flags of 
 python tools/tune.py chats.jsonl --out runs/tune --ask      ask held-out questions, before and after
 
 A few dozen steps on one topic spoil a small model's other answers. So the model first writes questions of its own and
-answers them, and a third of the rows are those.
+answers them, and about a third of the rows are those.
 """
 
 import json
