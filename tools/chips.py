@@ -64,10 +64,10 @@ def set_up(args: Namespace | None) -> None:
         join_hosts(args.coordinator, args.num_hosts, args.host_id)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(large_too: bool = True) -> None:
     """On a CPU, each step frees its scratch space. glibc would hand that back, and then fault in every page again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-4, 0)  # M_MMAP_MAX: large blocks come from the heap too
+        mallopt(-4, 0 if large_too else 65536)  # M_MMAP_MAX: with 0, large blocks come from the heap
         mallopt(-8, 1)  # M_ARENA_MAX: and so in every thread
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD: of which this much may lie unused
 
@@ -187,6 +187,8 @@ def prepare(args: Namespace, stage: str, model: tuple, devices: Devices, layout:
     check_disk(stage, [(args.out, needed)])
     if devices.memory:
         devices = replace(devices, memory=max(1, devices.memory - state_bytes(config) // devices.count))
+    if devices.on_cpu and state_bytes(config) > 2**30:  # it would gain no speed, and leave gaps of gigabytes
+        keep_freed_memory(large_too=False)
     if not devices.on_cpu:  # whose cores have enough to do
         common.in_background(compile_ahead, config, devices, layout, tokenizer.special.pauses)
     return devices
