@@ -432,6 +432,7 @@ def _to_gguf(checkpoint: Checkpoint, work: Path, out: Path) -> str:
     writer.add_eos_token_id(tokenizer.special.bos)  # a reply stops at any of these three
     writer.add_eot_token_id(tokenizer.special.assistant_end)
     writer.add_eom_token_id(tokenizer.special.python_end)
+    writer.add_array("tokenizer.ggml.eos_token_ids", tokenizer.special.pauses)  # Ollama's own engine reads only these
     # llama.cpp has no normalizer, so its guard is a space, which the model reads. It has no marks of what is trained.
     writer.add_chat_template(re.sub(r" *\{%- (end)?generation -%\}\n", "", _template(tokenizer)).replace("GUARD", " "))
 

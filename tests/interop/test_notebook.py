@@ -35,12 +35,12 @@ def test_the_notebook_shows_progress_stops_and_carries_on_to_its_end(tmp_path):
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in cells)
     env = os.environ | TINY | {"PIP_NO_INDEX": "1", "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
-    env["PRETRAIN_FLAGS"] += " --num-iterations 600"
+    env["PRETRAIN_FLAGS"] += " --num-iterations 600 --eval-every 50"
     env["MID_FLAGS"] += " --data arithmetic:200"
     manager, client = start_new_kernel(cwd=copy / "docs", env=env)
     try:
         assert execute(manager, client, cells[0].source)[2] == ""
-        text, _, error = execute(manager, client, cells[1].source, interrupt_at="step 1/600")
+        text, _, error = execute(manager, client, cells[1].source, interrupt_at="step 50/600")
         assert error == "Stopped. Run the cell again to carry on.", text
         (saved,) = (copy / "docs/runs/notebook/run/base").glob("step_*")
         results = [execute(manager, client, cell.source) for cell in cells]
