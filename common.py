@@ -3335,7 +3335,9 @@ def with_data(args: Namespace, mixture: str, validation: str) -> Namespace:
 
 def gentle_rates(parent: Checkpoint) -> Rates:
     """For SFT and RL. Another project's weights have other sizes than ours, so an import brings its own."""
-    return parent.base.rates if parent.tokenizer.foreign else Rates(0.2, 0.004).suited_to(parent.config)
+    if parent.tokenizer.foreign:  # RL ruined SmolLM2 at 2e-5, and taught it at 4e-6, which this gives
+        return Rates(*(0.4 * rate for rate in parent.base.rates))
+    return Rates(0.2, 0.004).suited_to(parent.config)
 
 
 def tuning_peak(init_lr_frac: float, total_batch_size: int) -> float:

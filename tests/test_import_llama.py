@@ -166,7 +166,7 @@ def test_every_stage_takes_an_import(imported, tmp_path, capsys):
     assert (after.config, after.tokenizer.fingerprint) == (before.config, before.tokenizer.fingerprint)
     assert after.fingerprint != before.fingerprint and (after.weights["resid_lambdas"] == 1).all()
     flags = *killing.stage_flags("rl", None, tmp_path), "--out", tmp_path / "more"
-    assert killing.planned("rl", *flags)[1] == before.base.rates
+    assert killing.planned("rl", *flags)[1] == pytest.approx([0.4 * rate for rate in before.base.rates])
     assert capsys.readouterr().out.startswith("bpb: ")
 
 

@@ -233,7 +233,7 @@ def read(name: str, context: int | None = None) -> common.Checkpoint:
     config = replace(config, vocab_size=tokenizer.vocab_size, context=min(context or config.context, config.context))
     for table in "tables.wte", "lm_head":
         weights[table] = weights[table][: common.round_up(config.vocab_size, 64)]
-    # The stages scale these, to 1e-4 for SFT on a file of the user's, and 1e-5 for RL. The lambdas stay at 1.
+    # The stages scale these, to 1e-4 for SFT on a file of the user's, and 4e-6 for RL. The lambdas stay at 1.
     base = common.Base(common.round_up(8192, config.context), common.Rates(0.0016, 0.0016, 0.0016, 0.0), "keep")
     run = {"source": name, "like": "sft" if "chat" in tokenizer.foreign else "pretrain"}
     return common.Checkpoint(config, tokenizer, base, weights, {}, run)

@@ -46,7 +46,7 @@ def calculator_flags(folder):
 def sums_flags(folder):
     rows = [{"question": f"What is {a} plus {b}?", "answer": a + b} for a in range(2, 20) for b in range(2, 20)]
     sums, held = (support.write_jsonl(folder / name, rows[::by]) for name, by in (("sums.jsonl", 1), ("held.jsonl", 7)))
-    brief = "--num-iterations 12 --examples-per-step 8 --num-samples 4 --max-new-tokens 16 --init-lr-frac 0.1"
+    brief = "--num-iterations 12 --examples-per-step 8 --num-samples 4 --max-new-tokens 16 --init-lr-frac 0.05"
     return ["--data", str(sums), "--val-data", str(held), *brief.split()]
 
 

@@ -5,7 +5,7 @@
 
 `speed` takes turns at training and at decoding one row, and times chat's first reply from a cold start. Run nothing
 else meanwhile. `core` puts the base model through the first rows of each CORE task, by our scorer and by one that
-transformers drives. Each takes under ten minutes on two cores, and exits with status 1 if it misses its target.
+transformers drives. Each takes 15 minutes at most on two cores, and exits with status 1 if it misses its target.
 """
 
 import os
