@@ -2,7 +2,7 @@
 
     python tests/bench/tune.py OUT [SEED ...]
 
-A seed takes about eight minutes on two cores. It exits with status 1 unless each answers 7 of 8 questions in wordings
+A seed takes under ten minutes on two cores. It exits with status 1 unless each answers 7 of 8 questions in wordings
 that it never saw, keeps three quarters of the general answers that it knew, and ends its replies.
 """
 
