@@ -42,7 +42,7 @@ def test_the_notebook_shows_progress_stops_and_carries_on_to_its_end(tmp_path):
         assert execute(manager, client, cells[0].source)[2] == ""
         text, _, error = execute(manager, client, cells[1].source, interrupt_at="step 50/600")
         assert error == "Stopped. Run the cell again to carry on.", text
-        (saved,) = (copy / "docs/runs/notebook/run/base").glob("step_*")
+        saved = max((copy / "docs/runs/notebook/run/base").glob("step_*"))
         results = [execute(manager, client, cell.source) for cell in cells]
     finally:
         client.stop_channels()

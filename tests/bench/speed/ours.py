@@ -119,4 +119,6 @@ def feed(job):
 
 
 if __name__ == "__main__":
+    if Path(common.__file__).with_name("tools").joinpath("chips.py").exists():
+        common.load_tool("chips").keep_freed_memory()  # as every stage does; `start_jax` would also cache the compiling
     worker.serve(globals())
